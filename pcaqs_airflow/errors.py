@@ -1,0 +1,42 @@
+"""Failures that a retry cannot mend. Anything else may pass, and Airflow retries it."""
+
+from __future__ import annotations
+
+
+class PcaqsError(Exception):
+    """The root of every certain failure. The message gives the value, cause and remedy."""
+
+    exit_code = 2
+
+
+class SettingsError(PcaqsError, ValueError):
+    """An option is invalid, or impossible for this table."""
+
+
+class SourceError(PcaqsError):
+    """The source is missing, unreadable, unusable, or changed under the run."""
+
+
+class DestinationError(PcaqsError):
+    """The destination cannot or may not take the sample."""
+
+
+class ArtifactError(PcaqsError):
+    """A file of the run is missing, damaged or out of date."""
+
+
+class MissingExtraError(PcaqsError):
+    """An optional back end is not installed."""
+
+    def __init__(self, feature: str, extra: str) -> None:
+        super().__init__(feature, extra)
+
+    def __str__(self) -> str:
+        feature, extra = self.args
+        return f"{feature} needs the {extra!r} extra: pip install 'pcaqs-airflow[{extra}]'"
+
+
+class GateRefusedError(PcaqsError):
+    """The sample did not pass the gate."""
+
+    exit_code = 3
