@@ -1,0 +1,10 @@
+"""Balanced selection: a sample that matches its table closely, with every row equally likely.
+
+Rows are split into two parts that resemble each other, one part is drawn by lot, and so on until
+the size is reached. docs/selection.md explains the method.
+"""
+
+from pcaqs_airflow.core.balance.balancer import Balancer, fit_balancer
+from pcaqs_airflow.core.balance.rounds import balanced_rows
+
+__all__ = ["Balancer", "balanced_rows", "fit_balancer"]
