@@ -1,0 +1,50 @@
+"""How a sample was drawn, which is what the gate's limits must allow for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcaqs_airflow.core.features import Features
+
+
+@dataclass(frozen=True)
+class Pilot:
+    """A bounded uniform sample of the source, in source order: all of it, if it is small.
+
+    Attributes:
+        entities: With `group_by`, each row's entity, numbered from 0. The pilot is then a
+            uniform sample of entities. Those too large for it are present in part, and
+            `weights` says how many of its entity's rows each pilot row stands for.
+    """
+
+    features: Features
+    entities: NDArray[np.int64] | None = None
+    weights: NDArray[np.float64] | None = None
+
+
+@dataclass(frozen=True)
+class Design:
+    """What the sample stage promises about the staged sample.
+
+    Attributes:
+        rows: The rows that it must have.
+        rate: The share that was asked for: of rows, or with `group_by` of entities.
+        weight_column: The added column of weights (source rows for each sampled row), if any.
+        pilot_probabilities: With weights, the chance that each pilot row had of being kept.
+            It is 0 in a class that was left with no row.
+        entities: With `group_by`, the entities kept. `source_entities` counts them all.
+        notes: Sentences for the report, such as that a class has no row.
+        fitting_settings: With the ceil rule, settings that would keep about the asked rate.
+    """
+
+    rows: int
+    rate: float
+    weight_column: str | None = None
+    pilot_probabilities: NDArray[np.float64] | None = None
+    entities: int | None = None
+    source_entities: int | None = None
+    notes: tuple[str, ...] = ()
+    fitting_settings: str | None = None

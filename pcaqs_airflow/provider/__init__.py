@@ -1,0 +1,1 @@
+"""The Airflow layer. Nothing below it imports Airflow."""

@@ -1,0 +1,117 @@
+"""One run of one job: its settings and folder, and the chain of its finished stages."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+
+from pcaqs_airflow import __version__
+from pcaqs_airflow.artifacts import Manifest, RunFolder, Shelf, Stored
+from pcaqs_airflow.engines import Engine, Progress, open_engine
+from pcaqs_airflow.errors import ArtifactError, SettingsError
+from pcaqs_airflow.settings import OPTIONS, STAGES, Settings
+from pcaqs_airflow.storage import Connections, locate
+from pcaqs_airflow.tables.sinks import Sink, open_sink
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    run: RunFolder
+    connections: Connections
+    engine: Engine
+
+    @classmethod
+    def open(
+        cls,
+        options: Mapping[str, Any],
+        run_name: str,
+        connections: Connections,
+        progress: Progress | None = None,
+        *,
+        after: str | None = None,
+    ) -> Job:
+        """Open the run `job/run` in the workdir. Options not given are those of stage `after`."""
+        workdir = Settings.parse({"workdir": options.get("workdir")}).require("workdir")
+        run = RunFolder(locate(workdir, connections), run_name)
+        recorded = manifest.options if after and (manifest := run.manifest(after)) else {}
+        settings = Settings.parse({**recorded, **options})
+        return cls(settings, run, connections, open_engine(settings, progress))
+
+    @property
+    def reference(self) -> dict[str, Any]:
+        """How another process finds this run."""
+        return {"workdir": str(self.run.workdir), "run": self.run.name}
+
+    @cached_property
+    def sink(self) -> Sink:
+        return open_sink(self.settings, self.connections)
+
+    def published_run(self) -> RunFolder | None:
+        """The run whose sample the destination holds, if the job names a destination."""
+        occupant = self.sink.occupant() if self.settings.destination else None
+        return (
+            RunFolder(self.run.workdir, occupant.stamp.run) if occupant and occupant.stamp else None
+        )
+
+    def begin(self, stage: str) -> StageAttempt:
+        """Check that every earlier stage has finished and still holds, then start `stage`."""
+        earlier: dict[str, Manifest] = {}
+        upstream = None
+        for name in STAGES[: STAGES.index(stage)]:
+            earlier[name] = self._finished(name, upstream, needed_by=stage)
+            upstream = earlier[name].fingerprint
+        self.run.drop_manifest(stage)
+        return StageAttempt(self, stage, earlier, upstream)
+
+    def _finished(self, stage: str, upstream: str | None, needed_by: str) -> Manifest:
+        manifest = self.run.manifest(stage)
+        if manifest is None:
+            raise ArtifactError(
+                f"{needed_by} needs the result of {stage}, which {self.run.location} lacks. "
+                f"Run {stage} first, and check that every task sees the same workdir."
+            )
+        remedy = f"Clear the {stage} task and those after it."
+        if manifest.upstream != upstream:
+            raise ArtifactError(f"The result of {stage} is void: its input was made anew. {remedy}")
+        now = self.settings.public()
+        for name, option in OPTIONS.items():
+            if option.stage == stage and now.get(name) != manifest.options.get(name):
+                raise SettingsError(f"{name} has changed since {stage} ran with it. {remedy}")
+        return manifest
+
+
+@dataclass(frozen=True)
+class StageAttempt:
+    """A stage under way. `earlier` has the manifests of the stages before it."""
+
+    job: Job
+    stage: str
+    earlier: dict[str, Manifest]
+    upstream: str | None
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def shelf(self) -> Shelf:
+        return self.job.run.shelf(self.stage)
+
+    def finish(self, facts: dict[str, Any], files: list[Stored]) -> dict[str, Any]:
+        """Write the manifest, and return the run's reference with `facts`, which must be small."""
+        self.job.run.write_manifest(
+            Manifest(
+                run=self.job.run.name,
+                stage=self.stage,
+                upstream=self.upstream,
+                options=self.job.settings.public(),
+                facts=facts,
+                files=files,
+                finished_at=datetime.now(UTC).isoformat(),
+                seconds=round(time.monotonic() - self.started, 3),
+                product_version=__version__,
+            )
+        )
+        return {**self.job.reference, "stage": self.stage, **facts}

@@ -1,0 +1,1 @@
+"""Sources and destinations, and the way from their rows to the core's arrays."""

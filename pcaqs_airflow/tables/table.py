@@ -1,0 +1,92 @@
+"""A pinned table, cut into chunks that depend on the data alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import pyarrow as pa
+
+from pcaqs_airflow.engines import Shard
+
+_CHUNK_ROWS = 131_072
+_CHUNK_BYTES = 48 * 2**20
+_LEAST_CHUNK_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive rows of a table: the unit of all work.
+
+    Attributes:
+        index: The chunk's place among the table's chunks.
+        start: The position of its first row in the table.
+    """
+
+    index: int
+    start: int
+    data: pa.Table
+
+
+class Table(Protocol):
+    @property
+    def schema(self) -> pa.Schema: ...
+
+    @property
+    def chunk_sizes(self) -> Sequence[int]: ...
+
+    def shards(self, columns: Sequence[str] | None = None) -> Sequence[Shard[Chunk]]:
+        """All the chunks, in order, for an engine to map over. Shards can be pickled."""
+
+
+def row_count(table: Table) -> int:
+    return sum(table.chunk_sizes)
+
+
+def chunk_rows(schema: pa.Schema, text_bytes_per_row: float = 0) -> int:
+    """How many rows a chunk should have, so that it takes about the same memory in any table."""
+    values = sum(getattr(field.type, "list_size", 1) for field in schema)
+    rows = int(_CHUNK_BYTES / max(8 * values + text_bytes_per_row, 1))
+    return max(_LEAST_CHUNK_ROWS, min(rows, _CHUNK_ROWS))
+
+
+def even_sizes(rows: int, target: int) -> list[int]:
+    """Cut `rows` into equal chunks of about `target` rows, and at most 1.5 times that."""
+    count = max(round(rows / target), 1)
+    return [rows // count + (index < rows % count) for index in range(count)] if rows else []
+
+
+def regroup(pieces: Iterable[pa.Table], sizes: Iterable[int]) -> Iterator[pa.Table]:
+    """Yield the rows of `pieces` again, in tables of exactly `sizes` rows."""
+    remaining = iter(pieces)
+    held: list[pa.Table] = []
+    for size in sizes:
+        count = sum(map(len, held))
+        while count < size:
+            held.append(next(remaining))
+            count += len(held[-1])
+        joined = pa.concat_tables(held)
+        held = [joined.slice(size)] if count > size else []
+        yield joined.slice(0, size)
+
+
+@dataclass(frozen=True)
+class MemoryTable:
+    data: pa.Table
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.data.schema
+
+    @property
+    def chunk_sizes(self) -> Sequence[int]:
+        return even_sizes(len(self.data), chunk_rows(self.schema))
+
+    def shards(self, columns: Sequence[str] | None = None) -> Sequence[Shard[Chunk]]:
+        data = self.data if columns is None else self.data.select(list(columns))
+        shards, start = [], 0
+        for index, size in enumerate(self.chunk_sizes):
+            shards.append([Chunk(index, start, data.slice(start, size))])
+            start += size
+        return shards
