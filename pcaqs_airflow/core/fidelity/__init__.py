@@ -1,0 +1,1 @@
+"""How closely a sample resembles its source, and how closely chance alone would let it."""

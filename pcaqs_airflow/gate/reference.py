@@ -1,0 +1,40 @@
+"""What the gate knows of a source: enough to judge any sample without reading it again."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from pcaqs_airflow.core.design import Pilot
+from pcaqs_airflow.core.features import FIRST_CATEGORY_CODE
+from pcaqs_airflow.core.fidelity.fitting import choose_probes
+from pcaqs_airflow.core.fidelity.probes import Probes
+from pcaqs_airflow.core.fidelity.summary import Summary, summarise
+from pcaqs_airflow.tables.encoding import Encoding
+
+__all__ = ["Probes", "Reference", "Summary", "fit_probes", "summarise"]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A source's summary. It includes the pilot's rows, so guard it as you would the source."""
+
+    serialized_schema: bytes
+    rows: int
+    encoding: Encoding
+    pilot: Pilot
+    probes: Probes
+    summary: Summary
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.ipc.read_schema(pa.py_buffer(self.serialized_schema))
+
+
+def fit_probes(encoding: Encoding, pilot: Pilot, seed: int) -> Probes:
+    """Choose the gate's own bins and projections, which are independent of the sampler's."""
+    identifiers = np.array([column.identifier for column in encoding.numbers], bool)
+    labels = max((len(column.vocabulary) for column in encoding.categories), default=0)
+    return choose_probes(pilot.features, identifiers, FIRST_CATEGORY_CODE + labels, seed)
