@@ -12,6 +12,7 @@ from pcaqs_airflow.core.features import Features
 LEADING = 32  # Covariances are carried in this many directions.
 RANKS = 64  # Quantile cells in a number column.
 RANK_REACH = 4  # Values count as alike while they are fewer than this many cells apart.
+P0 = 0
 FARTHEST = 1e3  # In typical distances. Beyond it, float32 cannot tell neighbours apart.
 CODES = 256
 
@@ -19,7 +20,7 @@ CODES = 256
 P = dict(
     energy=1.0, gauss=1.5, mean=1.0, cov=0.5, rank=0.3, label=1.0, radius=2.0, effort=1.0, q=0.99
 )
-
+P.update(mean=0.7, cov=0.6, gauss=4, rank=0.25, radius=2, cap=5)
 _FIT_VALUES = 2**19
 _RAREST_SHARE = 1e-3
 
@@ -149,4 +150,4 @@ def _weight(priority: float, random_score: float) -> float:
 def _effort(table_rows: int, columns: int) -> float:
     """Total effort grows as the fourth root of the table's size: small tables get the most."""
     values = max(table_rows, 1) * max(columns, LEADING)
-    return P["effort"] * 4096 * (2**19 / values) ** 0.75
+    return P["effort"] * max(24_000 * (2**19 / values) ** 0.9, 32)

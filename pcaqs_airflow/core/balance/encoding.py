@@ -7,19 +7,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pcaqs_airflow.core.balance.balancer import FARTHEST, LEADING, Balancer
+from pcaqs_airflow.core.balance.balancer import FARTHEST, LEADING, RANKS, Balancer
 from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.jit import kernel
 
-_TILE = 256  # Rows transposed at a time, to stay in the processor's cache.
+_TILE = 128  # Rows transposed at a time, to stay in the processor's cache.
 
 
 class Encoded(NamedTuple):
-    """A chunk in the balancer's terms.
+    """Rows in the balancer's terms.
 
     Attributes:
         points: (rows, at least LEADING) Padded with zeros.
-        leading: (rows, LEADING) The points along the leading axes.
+        leading: (rows, LEADING) The points along the leading axes; `points` itself if as narrow.
         shrink: (rows,) The factor that brings a point within the balancer's radius.
         ranks: (rows, numbers) Quantile cells.
         labels: (rows, labels) Category codes, then null flags.
@@ -31,54 +31,71 @@ class Encoded(NamedTuple):
     ranks: NDArray[np.uint8]
     labels: NDArray[np.uint8]
 
+    def take(self, rows: NDArray[np.int64]) -> Encoded:
+        points = self.points.take(rows, axis=0)
+        return Encoded(
+            points,
+            points if self.leading is self.points else self.leading.take(rows, axis=0),
+            self.shrink.take(rows),
+            self.ranks.take(rows, axis=0),
+            self.labels.take(rows, axis=0),
+        )
+
 
 def encode(features: Features, balancer: Balancer) -> Encoded:
     numbers = np.ascontiguousarray(features.numbers)
     columns, rows = numbers.shape
     points = np.zeros((rows, max(columns, LEADING)), np.float32)
+    squares = np.zeros(rows, np.float32)
     ranks = np.empty((rows, columns), np.uint8)
     scale = np.float32(balancer.scale)
-    _transpose(numbers, balancer.fill, balancer.centre, scale, balancer.edges, points, ranks)
+    _encode(numbers, balancer.fill, balancer.centre, scale, balancer.edges, points, squares, ranks)
 
-    norms = np.sqrt(np.einsum("ij,ij->i", points, points))
-    flags = np.isnan(numbers[balancer.nullable]).view(np.uint8)
+    null_flags = np.isnan(numbers[balancer.nullable]).view(np.uint8)
     return Encoded(
         points=points,
         leading=points if balancer.axes is None else points @ balancer.axes,
-        shrink=balancer.radius / np.maximum(norms, balancer.radius),
+        shrink=balancer.radius / np.maximum(np.sqrt(squares), balancer.radius),
         ranks=ranks,
-        labels=np.concatenate([features.codes, flags]).T.copy(),
+        labels=np.concatenate([features.codes, null_flags]).T.copy(),
     )
 
 
 @kernel
-def _transpose(
+def _encode(
     numbers: NDArray[np.float32],
     fill: NDArray[np.float32],
     centre: NDArray[np.float32],
     scale: np.float32,
     edges: NDArray[np.float32],
     points: NDArray[np.float32],
+    squares: NDArray[np.float32],
     ranks: NDArray[np.uint8],
 ) -> None:
     columns, rows = numbers.shape
     limit = np.float32(FARTHEST)
-    values = np.empty(_TILE, np.float32)
+    values = np.zeros(_TILE, np.float32)
     below = np.empty(_TILE, np.int32)
     for start in range(0, rows, _TILE):
         count = min(_TILE, rows - start)
-        tile_points, tile_ranks = points[start:], ranks[start:]
+        tile_points, tile_squares, tile_ranks = points[start:], squares[start:], ranks[start:]
         for column in range(columns):
-            source = numbers[column, start:]
+            source, mean, median = numbers[column, start:], fill[column], centre[column]
             for i in range(count):
-                values[i] = fill[column] if np.isnan(source[i]) else source[i]
+                values[i] = mean if np.isnan(source[i]) else source[i]
+            # Counting edges vectorises, and so beats a binary search.
+            for i in range(_TILE):
+                below[i] = 0
+            for first in range(0, RANKS - 1, 9):
+                some = edges[column, first:]
+                for i in range(_TILE):
+                    rank = below[i]
+                    for edge in range(9):
+                        rank = np.int32(rank + (values[i] > some[edge]))
+                    below[i] = rank
             for i in range(count):
-                rank = np.int32(0)
-                for cell in range(63):
-                    rank = np.int32(rank + (values[i] > edges[column, cell]))
-                below[i] = rank
+                values[i] = min(max((values[i] - median) * scale, -limit), limit)
+                tile_squares[i] += values[i] * values[i]
             for i in range(count):
+                tile_points[i, column] = values[i]
                 tile_ranks[i, column] = below[i]
-                tile_points[i, column] = min(
-                    max((values[i] - centre[column]) * scale, -limit), limit
-                )

@@ -9,81 +9,55 @@ from pcaqs_airflow.core.balance.balancer import LEADING
 from pcaqs_airflow.core.balance.encoding import Encoded
 from pcaqs_airflow.core.jit import kernel
 
-_PROBES = 64  # Rows that estimate a node's widest direction.
+# NumPy sorts integers far faster than it argsorts, so a key carries its row in the low bits.
+_ROW_BITS = 32
+_ROW_MASK = 2**_ROW_BITS - 1
+_PROBES = 64  # Pairs of rows that estimate a node's widest direction.
+
+
+def stratum_order(strata: NDArray[np.integer]) -> NDArray[np.int64]:
+    """All rows, by stratum and then by position."""
+    return np.sort(strata.astype(np.int64) << _ROW_BITS | np.arange(len(strata))) & _ROW_MASK
 
 
 def tree_order(encoded: Encoded, rows: NDArray[np.int64], leaf: int) -> NDArray[np.int64]:
     """Cut `rows` across their widest direction, again and again, into runs of `leaf` rows."""
-    ordered = rows.copy()
-    _order(encoded.leading, encoded.shrink, ordered, leaf)
-    return ordered
+    depth = ((len(rows) - 1) // leaf).bit_length()
+    padded = np.full(leaf << depth, np.iinfo(np.int64).max)
+    keys = padded[: len(rows)]
+    keys[:] = rows
+    for level in range(depth, 0, -1):
+        _project(encoded.leading, encoded.shrink, keys, leaf << level)
+        padded.reshape(-1, leaf << level).sort()
+        keys &= _ROW_MASK
+    return keys
 
 
 @kernel
-def _order(
-    points: NDArray[np.float32], shrink: NDArray[np.float32], rows: NDArray[np.int64], leaf: int
+def _project(
+    points: NDArray[np.float32], shrink: NDArray[np.float32], keys: NDArray[np.int64], width: int
 ) -> None:
-    keys = np.empty(len(rows), np.float32)
-    probes = np.empty((_PROBES, LEADING), np.float32)
+    """Prefix each row with its position along the widest direction of its run of `width` rows."""
     direction = np.empty(LEADING, np.float32)
-    width = leaf
-    while width < len(rows):
-        width *= 2
-    while width > leaf:
-        for start in range(0, len(rows) - width // 2, width):
-            node = rows[start : start + width]
-            _widest_direction(points, shrink, node, probes, direction)
-            for i in range(len(node)):
-                key = np.float32(0)
-                for axis in range(len(direction)):
-                    key += points[node[i], axis] * direction[axis]
-                keys[i] = key
-            _partition(keys, node, width // 2)
-        width //= 2
+    axes = points.shape[1]
+    for start in range(0, len(keys), width):
+        node = keys[start : start + width]
 
+        # Differences between rows, each turned to agree with those before, add up along it.
+        for axis in range(axes):
+            direction[axis] = 0
+        for probe in range(0, len(node) // 2, max(1, len(node) // (2 * _PROBES))):
+            a, b = node[probe], node[len(node) - 1 - probe]
+            agreement = np.float32(0)
+            for axis in range(axes):
+                agreement += (points[a, axis] - points[b, axis]) * direction[axis]
+            step = min(shrink[a], shrink[b]) * np.float32(-1 if agreement < 0 else 1)
+            for axis in range(axes):
+                direction[axis] += step * (points[a, axis] - points[b, axis])
 
-@kernel
-def _widest_direction(
-    points: NDArray[np.float32],
-    shrink: NDArray[np.float32],
-    rows: NDArray[np.int64],
-    probes: NDArray[np.float32],
-    direction: NDArray[np.float32],
-) -> None:
-    """Add up differences between rows, each turned to agree with the sum so far."""
-    count = min(_PROBES, len(rows) // 2)
-    stride = len(rows) // 2 // count
-    for axis in range(len(direction)):
-        direction[axis] = 0
-    for probe in range(count):
-        a, b = rows[probe * stride], rows[len(rows) - 1 - probe * stride]
-        along = np.float32(0)
-        for axis in range(len(direction)):
-            along += (points[a, axis] - points[b, axis]) * direction[axis]
-        step = min(shrink[a], shrink[b])
-        step = -step if along < 0 else step
-        for axis in range(len(direction)):
-            direction[axis] += step * (points[a, axis] - points[b, axis])
-
-
-@kernel
-def _partition(keys: NDArray[np.float32], rows: NDArray[np.int64], cut: int) -> None:
-    """Quickselect: move the rows with the `cut` smallest keys to the front."""
-    low, high = 0, len(rows) - 1
-    while low < high:
-        pivot = keys[cut]
-        left, right = low, high
-        while left <= right:
-            while keys[left] < pivot:
-                left += 1
-            while keys[right] > pivot:
-                right -= 1
-            if left <= right:
-                keys[left], keys[right] = keys[right], keys[left]
-                rows[left], rows[right] = rows[right], rows[left]
-                left += 1
-                right -= 1
-        if right < cut:
-            low = left
-        if left > cut:
-            high = right
+        for i in range(len(node)):
+            along = np.float32(0)
+            for axis in range(axes):
+                along += points[node[i], axis] * direction[axis]
+            magnitude = np.int64(np.float32(abs(along)).view(np.int32))  # Sorts as the float does.
+            node[i] |= (-magnitude if along < 0 else magnitude) << _ROW_BITS

@@ -5,16 +5,13 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from pcaqs_airflow.core.balance.balancer import Balancer, P
+from pcaqs_airflow.core.balance.balancer import Balancer
+from pcaqs_airflow.core.balance.effort import DETAIL_WORK, TREE_WORK, plan_search, work_per_row
 from pcaqs_airflow.core.balance.encoding import Encoded, encode
-from pcaqs_airflow.core.balance.ordering import tree_order
-from pcaqs_airflow.core.balance.swaps import LARGEST_BLOCK, split_by_swaps
+from pcaqs_airflow.core.balance.ordering import stratum_order, tree_order
+from pcaqs_airflow.core.balance.swaps import split_by_swaps
 from pcaqs_airflow.core.balance.walk import halve_by_walk
 from pcaqs_airflow.core.features import Features
-
-_SMALLEST_BLOCK = 256
-_TREE_COST = 64
-_BLOCK_OVERHEAD = 50_000
 
 
 def balanced_rows(
@@ -24,7 +21,19 @@ def balanced_rows(
     balancer: Balancer,
     rng: np.random.Generator,
 ) -> NDArray[np.int64]:
-    """Return the sorted positions of `size` rows, each drawn with probability `size / len`."""
+    """Return the sorted positions of `size` rows, each drawn with probability `size / len`.
+
+    Each round splits the `m` rows in play into two parts that could each supply the `wanted` rows,
+    and goes on in one, drawn in proportion to its size `a`. A row's chance is then
+    `(a / m) * (wanted / a) = wanted / m`, however the parts were made.
+
+    Args:
+        features: The rows. Memory is about twice theirs, plus at most 16 MB.
+        strata: (rows,) Below 2**31. Rows in the same or the next stratum should be neighbours.
+        size: From 0 to `len(features)`.
+        balancer: Fitted to the table that the rows come from.
+        rng: The only source of randomness.
+    """
     total = len(features)
     if not 0 <= size <= total:
         raise ValueError(f"Cannot select {size} of {total} rows.")
@@ -32,37 +41,38 @@ def balanced_rows(
         return np.arange(size, dtype=np.int64)
 
     encoded = encode(features, balancer)
-    rows = np.sort(strata.astype(np.int64) * total + np.arange(total)) % total
+    rows = stratum_order(strata)
     selected = np.zeros(total, np.bool_)
     wanted, verdict = size, True
     while True:
         if 2 * wanted > len(rows):
+            # Give all rows in play the verdict, and look for the exceptions instead.
             selected[rows] = verdict
             wanted, verdict = len(rows) - wanted, not verdict
         if wanted == 0:
             return np.flatnonzero(selected)
-        stake = wanted**2 / len(rows) / (size * (1 - size / total))
-        budget = balancer.effort * total * min(stake, 0.5) ** P.get("pow", 0.75)
-        rows, marked = _split(encoded, rows, wanted, budget, balancer, rng)
-        rows = rows[marked == marked[rng.integers(len(rows))]]
+        work = work_per_row(balancer.effort, total, size, len(rows), wanted)
+        rows, marked = _split(encoded, rows, wanted, work, balancer, rng)
+        rows = rows.compress(marked == marked[rng.integers(len(rows))])
 
 
 def _split(
     encoded: Encoded,
     rows: NDArray[np.int64],
     wanted: int,
-    budget: float,
+    work: float,
     balancer: Balancer,
     rng: np.random.Generator,
 ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    count = len(rows)
-    affordable = min(int((budget - _BLOCK_OVERHEAD) / count), LARGEST_BLOCK)
-    if affordable < min(_SMALLEST_BLOCK, count):
-        if budget > _TREE_COST * count:
-            rows = tree_order(encoded, rows, 2)
-        return rows, halve_by_walk(encoded, rows, balancer, rng)
-    blocks = -(-count // affordable)
-    block = -(-count // blocks)
-    rows = tree_order(encoded, rows, block)
-    size = wanted if count < 3 * wanted else count // 2
-    return rows, split_by_swaps(encoded, rows, size, block, balancer, rng)
+    """Reorder `rows` and mark a part, leaving at least `wanted` both marked and unmarked."""
+    search = plan_search(len(rows), work)
+    if search is None:
+        if work >= TREE_WORK:
+            rows = tree_order(encoded, rows, leaf=2)
+        return rows, halve_by_walk(encoded, rows, balancer, rng, detailed=work >= DETAIL_WORK)
+
+    # Halving to the end would leave a tail of splits too small to balance. Cutting off exactly
+    # the wanted rows ends the selection at least one time in three.
+    part = wanted if len(rows) < 3 * wanted else len(rows) // 2
+    rows = tree_order(encoded, rows, leaf=search.block)
+    return rows, split_by_swaps(encoded, rows, part, search, balancer, rng)

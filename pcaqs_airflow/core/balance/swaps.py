@@ -1,181 +1,127 @@
-"""The thorough split: within blocks of neighbours, swap rows between the parts while that helps."""
+"""The thorough split: within blocks of neighbours, anneal by swapping rows between the parts."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pcaqs_airflow.core.balance.balancer import CODES, LEADING, RANK_REACH, RANKS, Balancer, P
+from pcaqs_airflow.core.balance.balancer import Balancer
 from pcaqs_airflow.core.balance.encoding import Encoded
+from pcaqs_airflow.core.balance.likeness import Ledger, likeness_within, nearby_excess
 from pcaqs_airflow.core.jit import kernel
 
-LARGEST_BLOCK = 2048
-_POSITION_BITS = LARGEST_BLOCK - 1
-_CELLS = np.arange(RANKS, dtype=np.float32)
-_RANK_LIKENESS = np.maximum(RANK_REACH - abs(_CELLS[:, None] - _CELLS), 0)
-P.update(passes=12, heat=0.0, ease=0.0)
+LARGEST_BLOCK = 2048  # A power of two. Its matrix takes 16 MB.
+_POSITION_MASK = LARGEST_BLOCK - 1
+
+# Temperatures, relative to the cost of swapping a row with its nearest neighbour.
+_HOT, _COOL = 0.12, 0.04
+_GREEDY_PASSES = 3
+
+
+class Search(NamedTuple):
+    """How hard to try.
+
+    Attributes:
+        block: Rows that are split together, at most LARGEST_BLOCK.
+        passes: How often each marked row is offered a swap.
+        lookback: How many earlier rows a block is compared with one by one.
+    """
+
+    block: int
+    passes: int
+    lookback: int
 
 
 def split_by_swaps(
     encoded: Encoded,
     rows: NDArray[np.int64],
     size: int,
-    block: int,
+    search: Search,
     balancer: Balancer,
     rng: np.random.Generator,
 ) -> NDArray[np.bool_]:
-    """Mark `size` of `rows`, taking each run of `block` rows in turn."""
+    """Mark `size` of `rows`. Each block offsets the imbalance left by the blocks before it."""
     marked = np.empty(len(rows), np.bool_)
     share = np.float32(size / len(rows))
-    sums = np.zeros(encoded.points.shape[1], np.float32)
-    products = np.zeros((LEADING, LEADING), np.float32)
-    rank_counts = np.zeros((encoded.ranks.shape[1], RANKS), np.float32)
-    label_counts = np.zeros((encoded.labels.shape[1], CODES), np.float32)
-    buffer = np.empty(block * block, np.float32)
+    ledger = Ledger(encoded, balancer)
+    buffer = np.empty(search.block**2, np.float32)
+    temperatures = np.zeros(search.passes, np.float32)
+    cooling = temperatures[:-_GREEDY_PASSES]
+    cooling[:] = np.linspace(_COOL, _HOT, len(cooling))[::-1]
 
-    for start in range(0, len(rows), block):
-        stop = min(start + block, len(rows))
-        count = stop - start
-        points, leading, shrink, ranks, labels = (a.take(rows[start:stop], axis=0) for a in encoded)
-        leading *= shrink[:, None]
-        ranks, labels = ranks.T.copy(), labels.T.copy()
-        ease = (-(-(len(rows) - start) // block)) ** -P["ease"]
+    for start in range(0, len(rows), search.block):
+        stop = min(start + search.block, len(rows))
+        count, quota = stop - start, stop * size // len(rows) - start * size // len(rows)
+        block = encoded.take(rows[start:stop])
+        likeness = buffer[: count**2].reshape(count, count)
+        likeness_within(block, balancer, out=likeness)
 
-        likeness = np.matmul(points, points.T.copy(), out=buffer[: count**2].reshape(count, count))
-        _likeness(
-            likeness,
-            likeness.diagonal().copy(),
-            shrink,
-            ranks,
-            labels,
-            np.float32(balancer.energy_weight),
-            np.float32(balancer.gaussian_weight),
-            np.float32(balancer.mean_weight * ease),
-            np.float32(balancer.covariance_weight * ease),
-            np.float32(balancer.rank_weight * ease),
-            balancer.label_weights * ease,
-        )
-        chosen = rng.permutation(count) < stop * size // len(rows) - start * size // len(rows)
-        excess = balancer.mean_weight * shrink * (points @ sums)
-        excess += balancer.covariance_weight * np.einsum("ij,ij->i", leading @ products, leading)
-        _add_lookups(excess, balancer.rank_weight * rank_counts @ _RANK_LIKENESS, ranks)
-        _add_lookups(excess, balancer.label_weights * label_counts, labels)
-        excess *= ease
-        excess += likeness @ (chosen - share)
-        _swap(likeness, excess, chosen, int(P["passes"]), np.float32(P["heat"]))
+        chosen = rng.permutation(count) < quota
+        excess = likeness @ (chosen - share)
+        if start:
+            excess += ledger.excess(block)
+        if start and search.lookback:
+            recent = slice(max(0, start - search.lookback), start)
+            others = encoded.points.take(rows[recent], axis=0)
+            excess += nearby_excess(block, others, marked[recent] - share, balancer)
+
+        noise = rng.standard_exponential(2 * count, np.float32)
+        _anneal(likeness, excess, chosen, temperatures, noise)
         marked[start:stop] = chosen
-
-        surplus = chosen - share
-        sums += (surplus * shrink) @ points
-        products += (leading.T * surplus) @ leading
-        _add_counts(rank_counts, ranks, surplus)
-        _add_counts(label_counts, labels, surplus)
+        if stop < len(rows):
+            ledger.add(block, chosen - share)
     return marked
 
 
 @kernel
-def _add_lookups(
-    totals: NDArray[np.float32], table: NDArray[np.float32], cells: NDArray[np.uint8]
-) -> None:
-    for column in range(len(cells)):
-        for row in range(len(totals)):
-            totals[row] += table[column, cells[column, row]]
-
-
-@kernel
-def _add_counts(
-    table: NDArray[np.float32], cells: NDArray[np.uint8], amounts: NDArray[np.float32]
-) -> None:
-    for row in range(len(amounts)):
-        for column in range(len(cells)):
-            table[column, cells[column, row]] += amounts[row]
-
-
-@kernel
-def _likeness(
-    matrix: NDArray[np.float32],
-    squares: NDArray[np.float32],
-    shrink: NDArray[np.float32],
-    ranks: NDArray[np.uint8],
-    labels: NDArray[np.uint8],
-    energy_weight: np.float32,
-    gaussian_weight: np.float32,
-    mean_weight: np.float32,
-    covariance_weight: np.float32,
-    rank_weight: np.float32,
-    label_weights: NDArray[np.float32],
-) -> None:
-    """Turn a matrix of inner products into the objective's kernel, in place."""
-    count = len(matrix)
-    zero, one = np.float32(0), np.float32(1)
-    apart = np.empty(count, np.uint8)
-    for i in range(count):
-        row = matrix[i]
-        square, factor = squares[i], shrink[i]
-        for j in range(count):
-            squared = max(square + squares[j] - row[j] - row[j], zero)
-            inner = row[j] * factor * shrink[j]
-            # (1 - s/32)**32 is close to exp(-s), and vectorises.
-            bell = max(one - squared * np.float32(1 / 32), np.float32(0.25))
-            for _ in range(5):
-                bell *= bell
-            row[j] = (
-                gaussian_weight * bell
-                - energy_weight * np.sqrt(squared)
-                + inner * (mean_weight + covariance_weight * inner)
-            )
-        for first in range(0, len(ranks), 63):
-            for j in range(count):
-                apart[j] = 0
-            for column in range(first, min(first + 63, len(ranks))):
-                cells = ranks[column]
-                own = cells[i]
-                for j in range(count):
-                    gap = np.uint8(max(cells[j], own) - min(cells[j], own))
-                    apart[j] += np.uint8(RANK_REACH) - min(gap, np.uint8(RANK_REACH))
-            for j in range(count):
-                row[j] += rank_weight * np.float32(apart[j])
-        for column in range(len(labels)):
-            cells = labels[column]
-            own = cells[i]
-            weight = label_weights[column, own]
-            for j in range(count):
-                row[j] += weight if cells[j] == own else zero
-
-
-@kernel
-def _swap(
+def _anneal(
     likeness: NDArray[np.float32],
     excess: NDArray[np.float32],
     chosen: NDArray[np.bool_],
-    passes: int,
-    heat: np.float32,
+    temperatures: NDArray[np.float32],
+    noise: NDArray[np.float32],
 ) -> None:
+    """Swap each chosen row with the partner that helps most, as seen through cooling noise.
+
+    `excess` is `likeness @ surplus`, and is kept so. Minima and maxima are taken over the floats'
+    bits, which order positive floats as their values do, because only integer ones vectorise.
+    """
     count = len(chosen)
-    half, barred = np.float32(0.5), np.float32(1e30)
-    entry = np.empty(count, np.float32)
-    for j in range(count):
-        entry[j] = barred if chosen[j] else half * likeness[j, j]
-    for sweep in range(passes):
-        swaps = 0
-        slack = heat * np.float32(max(0, 1 - sweep / (0.75 * passes)))
+    barred = np.float32(1e30)
+    own = np.empty(count, np.float32)
+    entry_cost = np.empty(count, np.float32)
+    for i in range(count):
+        own[i] = entry_cost[i] = np.float32(0.5) * likeness[i, i]
+
+    nearest = np.empty(count, np.float32)
+    for i in range(count):
+        row, least = likeness[i], np.float32(barred).view(np.int32)
+        entry_cost[i] = barred
+        for j in range(count):
+            least = min(least, np.float32(abs(own[i] + entry_cost[j] - row[j])).view(np.int32))
+        entry_cost[i] = own[i]
+        nearest[i] = np.int32(least).view(np.float32) if count > 1 else 0
+    for i in range(count):
+        entry_cost[i] = barred if chosen[i] else own[i]
+
+    offset = 0
+    for temperature in temperatures:
         for i in range(count):
             if not chosen[i]:
                 continue
-            row = likeness[i]
-            relief = excess[i] - half * row[i] + slack
+            offset = (offset + 7919) % count
+            row, luck = likeness[i], noise[offset:]
+            relief, heat = excess[i] - own[i], temperature * nearest[i]
             best = np.int32(0)
             for j in range(count):
-                gain = np.float32(relief + row[j] - excess[j] - entry[j])
-                best = max(best, np.int32(gain.view(np.int32) & ~_POSITION_BITS | j))
-            if best <= _POSITION_BITS:
-                continue
-            partner = best & _POSITION_BITS
-            other = likeness[partner]
-            for j in range(count):
-                excess[j] += other[j] - row[j]
-            chosen[i], chosen[partner] = False, True
-            entry[i], entry[partner] = half * row[i], barred
-            swaps += 1
-        if swaps == 0:
-            break
+                gain = np.float32(relief + row[j] - excess[j] - entry_cost[j] + heat * luck[j])
+                best = max(best, np.int32(gain.view(np.int32) & ~_POSITION_MASK | j))
+            if best > _POSITION_MASK:
+                partner = best & _POSITION_MASK
+                other = likeness[partner]
+                for j in range(count):
+                    excess[j] += other[j] - row[j]
+                chosen[i], chosen[partner] = False, True
+                entry_cost[i], entry_cost[partner] = own[i], barred

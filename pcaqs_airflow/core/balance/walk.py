@@ -1,4 +1,7 @@
-"""The quick split: pair neighbours, and send each pair the way that offsets the pairs before it."""
+"""The quick split: pair neighbours, and send each pair the way that offsets the pairs before it.
+
+This is a greedy form of the self-balancing walk used in kernel thinning.
+"""
 
 from __future__ import annotations
 
@@ -9,24 +12,45 @@ from pcaqs_airflow.core.balance.balancer import LEADING, RANK_REACH, RANKS, Bala
 from pcaqs_airflow.core.balance.encoding import Encoded
 from pcaqs_airflow.core.jit import kernel
 
+_SLAB = 1024  # Rows gathered at a time, to stay in the processor's cache. Even.
+_JITTER = 0.1  # Breaks ties, and sends each seed down another path.
+# Multiplying a point by each of these rotations of itself gives every product of two axes.
+_LAGS = LEADING // 2 + 1
+
 
 def halve_by_walk(
-    encoded: Encoded, rows: NDArray[np.int64], balancer: Balancer, rng: np.random.Generator
+    encoded: Encoded,
+    rows: NDArray[np.int64],
+    balancer: Balancer,
+    rng: np.random.Generator,
+    *,
+    detailed: bool,
 ) -> NDArray[np.bool_]:
-    """Mark one row of each consecutive pair. An odd last row stays unmarked."""
+    """Mark one row of each consecutive pair of `rows`. An odd last row stays unmarked.
+
+    Means and labels are always balanced; covariances and ranks only if `detailed`.
+    """
     marked = np.zeros(len(rows), np.bool_)
-    # The jitter breaks ties, and lets each seed take another path.
-    jitter = (rng.random(len(rows) // 2, dtype=np.float32) - np.float32(0.5)) * np.float32(0.1)
-    _walk(
-        *encoded,
-        rows,
-        np.float32(balancer.mean_weight),
-        np.float32(balancer.covariance_weight),
-        np.float32(balancer.rank_weight * RANK_REACH),
-        balancer.label_weights,
-        jitter,
-        marked,
+    jitter = (rng.random(len(rows) // 2, np.float32) - 0.5) * _JITTER
+    # Marked minus unmarked so far, already multiplied by the weights.
+    imbalance = (
+        np.zeros(encoded.points.shape[1], np.float32),
+        np.zeros(_LAGS * LEADING, np.float32),
+        np.zeros((encoded.ranks.shape[1], RANKS // 2), np.float32),
+        np.zeros(balancer.label_weights.shape, np.float32),
     )
+    for start in range(0, len(rows), _SLAB):
+        _walk(
+            *encoded.take(rows[start : start + _SLAB]),
+            *imbalance,
+            np.float32(balancer.mean_weight + balancer.energy_weight),
+            np.float32(2 * balancer.covariance_weight),
+            np.float32(balancer.rank_weight * RANK_REACH),
+            balancer.label_weights,
+            detailed,
+            jitter[start // 2 :],
+            marked[start:],
+        )
     return marked
 
 
@@ -37,50 +61,59 @@ def _walk(
     shrink: NDArray[np.float32],
     ranks: NDArray[np.uint8],
     labels: NDArray[np.uint8],
-    rows: NDArray[np.int64],
+    sums: NDArray[np.float32],
+    products: NDArray[np.float32],
+    rank_counts: NDArray[np.float32],
+    label_counts: NDArray[np.float32],
     mean_weight: np.float32,
     covariance_weight: np.float32,
     rank_weight: np.float32,
     label_weights: NDArray[np.float32],
+    detailed: bool,
     jitter: NDArray[np.float32],
     marked: NDArray[np.bool_],
 ) -> None:
-    sums = np.zeros(points.shape[1], np.float32)
-    products = np.zeros((LEADING, LEADING), np.float32)
-    rank_counts = np.zeros((ranks.shape[1], RANKS // 2), np.float32)
-    label_counts = np.zeros(label_weights.shape, np.float32)
-    x = np.empty(LEADING, np.float32)
-    y = np.empty(LEADING, np.float32)
-    n = leading.shape[1]
+    step = np.empty(len(sums), np.float32)
+    wrapped = np.empty((len(points), LEADING + _LAGS - 1), np.float32)
+    if detailed:
+        for row in range(len(points)):
+            factor = shrink[row]
+            for k in range(leading.shape[1]):
+                wrapped[row, k] = leading[row, k] * factor
+            for k in range(leading.shape[1] // 2):
+                wrapped[row, LEADING + k] = leading[row, k] * factor
 
-    for pair in range(len(jitter)):
-        a, b = rows[2 * pair], rows[2 * pair + 1]
-        sa, sb = shrink[a], shrink[b]
-        for k in range(n):
-            x[k], y[k] = leading[a, k] * sa, leading[b, k] * sb
+    for pair in range(len(points) // 2):
+        a, b = 2 * pair, 2 * pair + 1
+        x, y, x_shrink, y_shrink = wrapped[a], wrapped[b], shrink[a], shrink[b]
+
+        # Positive if marking `a` would add to the imbalance.
         lean = jitter[pair]
         for k in range(len(sums)):
-            lean += mean_weight * sums[k] * (points[a, k] * sa - points[b, k] * sb)
-        for k in range(n):
-            for m in range(n):
-                lean += covariance_weight * products[k, m] * (x[k] - y[k]) * (x[m] + y[m])
-        for k in range(ranks.shape[1]):
-            lean += rank_counts[k, ranks[a, k] >> 1] - rank_counts[k, ranks[b, k] >> 1]
+            step[k] = points[a, k] * x_shrink - points[b, k] * y_shrink
+            lean += sums[k] * step[k]
         for k in range(labels.shape[1]):
             lean += label_counts[k, labels[a, k]] - label_counts[k, labels[b, k]]
+        if detailed:
+            for k in range(LEADING):
+                for lag in range(_LAGS):
+                    lean += products[LEADING * lag + k] * (x[k] * x[k + lag] - y[k] * y[k + lag])
+            for k in range(ranks.shape[1]):
+                lean += rank_counts[k, ranks[a, k] >> 1] - rank_counts[k, ranks[b, k] >> 1]
 
+        marked[a], marked[b] = lean < 0, not lean < 0
         sign = np.float32(1 if lean < 0 else -1)
-        marked[2 * pair + (sign < 0)] = True
 
         for k in range(len(sums)):
-            sums[k] += sign * (points[a, k] * sa - points[b, k] * sb)
-        for k in range(n):
-            xk, yk = sign * x[k], sign * y[k]
-            for m in range(n):
-                products[k, m] += xk * x[m] - yk * y[m]
-        for k in range(ranks.shape[1]):
-            rank_counts[k, ranks[a, k] >> 1] += sign * rank_weight
-            rank_counts[k, ranks[b, k] >> 1] -= sign * rank_weight
+            sums[k] += sign * mean_weight * step[k]
         for k in range(labels.shape[1]):
             label_counts[k, labels[a, k]] += sign * label_weights[k, labels[a, k]]
             label_counts[k, labels[b, k]] -= sign * label_weights[k, labels[b, k]]
+        if detailed:
+            for k in range(LEADING):
+                x_k, y_k = sign * covariance_weight * x[k], sign * covariance_weight * y[k]
+                for lag in range(_LAGS):
+                    products[LEADING * lag + k] += x_k * x[k + lag] - y_k * y[k + lag]
+            for k in range(ranks.shape[1]):
+                rank_counts[k, ranks[a, k] >> 1] += sign * rank_weight
+                rank_counts[k, ranks[b, k] >> 1] -= sign * rank_weight
