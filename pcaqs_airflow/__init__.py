@@ -3,5 +3,21 @@
 from __future__ import annotations
 
 from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pcaqs_airflow.api import compare, run, sample, write_reference
+    from pcaqs_airflow.provider.task_group import DownsampleTaskGroup
+    from pcaqs_airflow.settings.files import load_settings
 
 __version__ = "0.1.0"
+__all__ = ["DownsampleTaskGroup", "compare", "load_settings", "run", "sample", "write_reference"]
+
+_HOMES = {"DownsampleTaskGroup": "provider.task_group", "load_settings": "settings.files"}
+
+
+def __getattr__(name: str) -> Any:
+    """Exports load on first use, so that provider discovery and DAG parsing stay light."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 
 class PcaqsError(Exception):
     """The root of every certain failure. The message gives the value, cause and remedy."""
@@ -37,6 +40,10 @@ class MissingExtraError(PcaqsError):
 
 
 class GateRefusedError(PcaqsError):
-    """The sample did not pass the gate."""
+    """The sample did not pass the gate. `facts` has the verdict's figures and report."""
 
     exit_code = 3
+
+    def __init__(self, message: str, facts: Mapping[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.facts = dict(facts or {})

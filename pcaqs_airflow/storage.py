@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -118,9 +118,9 @@ class Location:
                 upload.discard()
             raise
 
-    def remove(self) -> None:
-        """Delete this file or folder, if it is there. The path is never read as a pattern."""
-        for path in self.files():
+    def remove(self, only: Iterable[str] | None = None) -> None:
+        """Delete this file or folder, or `only` some paths in it. None is read as a pattern."""
+        for path in self.files() if only is None else only:
             with suppress(FileNotFoundError):
                 self.fs.rm_file(path)
         if self.is_local:

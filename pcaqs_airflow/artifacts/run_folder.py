@@ -6,6 +6,7 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from pcaqs_airflow.artifacts import codec
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+PUBLISHED = "published.json"
+MARKER = "pcaqs-run.json"
 
 
 def folder_name(*parts: object) -> str:
@@ -56,6 +59,15 @@ class Manifest:
 
 
 @dataclass(frozen=True)
+class Marker:
+    """When a stage of the run last began, and whether it then failed for good."""
+
+    run: str
+    touched_at: str
+    failed: bool
+
+
+@dataclass(frozen=True)
 class RunFolder:
     workdir: Location
     name: str  # job/run
@@ -66,6 +78,33 @@ class RunFolder:
 
     def shelf(self, stage: str) -> Shelf:
         return Shelf(self.location / stage)
+
+    def mark_running(self) -> None:
+        """Say that this folder is a run of this product, and that it is in use."""
+        self._mark(failed=False)
+
+    def mark_failed(self) -> None:
+        if self.marker():
+            self._mark(failed=True)
+
+    def marker(self) -> Marker | None:
+        """None if this folder is no run."""
+        try:
+            fields = json.loads((self.location / MARKER).read_bytes())
+            marker = Marker(fields["run"], fields["touched_at"], fields["failed"])
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+            return None
+        return marker if marker.run == self.name else None
+
+    def record_publication(self, destination: str) -> None:
+        """Note the job's latest publication, for those who cannot ask the destination."""
+        job = self.name.partition("/")[0]
+        note = {"run": self.name, "destination": destination}
+        (self.workdir / job / PUBLISHED).write_bytes(json.dumps(note).encode())
+
+    def _mark(self, failed: bool) -> None:
+        marker = Marker(self.name, datetime.now(UTC).isoformat(), failed)
+        (self.location / MARKER).write_bytes(json.dumps(codec.to_tree(marker)).encode())
 
     def load(self, manifest: Manifest, name: str, kind: type[T]) -> T:
         return self.shelf(manifest.stage).get(manifest.file(name), kind)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from pcaqs_airflow.core.jit import kernel
+
 _NEGLIGIBLE_VARIANCE = 1e-10
 
 
@@ -27,3 +29,71 @@ class Components:
     axes: NDArray[np.float64]
     means: NDArray[np.float64]
     factors: NDArray[np.float64]
+
+    def scores(self, numbers: NDArray[np.float32], count: int) -> NDArray[np.float64]:
+        """The first `count` component scores of each row, as (count, rows)."""
+        scores = np.zeros((min(count, len(self.axes)), numbers.shape[1]))
+        _project(numbers, self.means, self.axes[:count] * self.factors, scores)
+        return scores
+
+
+def fit_components(
+    correlations: NDArray[np.float64] | None,
+    pilot: NDArray[np.float32],
+    means: NDArray[np.float64],
+    factors: NDArray[np.float64],
+    most: int,
+) -> Components:
+    """Exact components of `correlations` or, with none, randomised ones of the pilot's rows."""
+    if not len(means):
+        return Components(np.empty(0), 0.0, np.empty((0, 0)), means, factors)
+    if correlations is None:
+        variances, axes = _randomised(pilot, means, factors, most)
+    else:
+        values, vectors = np.linalg.eigh(correlations)
+        variances, axes = values[::-1][:most], vectors.T[::-1][:most]
+    real = variances > _NEGLIGIBLE_VARIANCE
+    total = float(np.count_nonzero(factors))
+    return Components(variances[real], total, canonical_signs(axes[real]), means, factors)
+
+
+def canonical_signs(axes: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Make each axis's largest entry positive. Near ties go to the first, whatever the rounding."""
+    if not axes.size:
+        return axes
+    sizes = np.abs(axes)
+    leading = (sizes >= sizes.max(axis=1, keepdims=True) * (1 - 1e-6)).argmax(axis=1)
+    return np.asarray(axes * np.sign(axes[np.arange(len(axes)), leading])[:, None])
+
+
+def _randomised(
+    pilot: NDArray[np.float32], means: NDArray[np.float64], factors: NDArray[np.float64], most: int
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    from sklearn.utils.extmath import randomized_svd  # Slow to import, and rarely needed.
+
+    rows = pilot.T - means.astype(np.float32)
+    rows *= factors.astype(np.float32)
+    np.nan_to_num(rows, copy=False)
+    _, singular, axes = randomized_svd(rows, min(most, *rows.shape), n_iter=4, random_state=0)
+    return singular.astype(np.float64) ** 2 / len(rows), axes.astype(np.float64)
+
+
+@kernel
+def _project(
+    numbers: NDArray[np.float32],
+    means: NDArray[np.float64],
+    weights: NDArray[np.float64],
+    scores: NDArray[np.float64],
+) -> None:
+    """Unlike BLAS, this gives equal rows equal scores wherever they stand, so ties hold."""
+    block = 1024
+    deviations = np.empty(block)
+    for start in range(0, numbers.shape[1], block):
+        for column in range(len(numbers)):
+            values, mean = numbers[column, start : start + block], means[column]
+            for row in range(len(values)):
+                deviations[row] = values[row] - mean if values[row] == values[row] else 0.0
+            for component in range(len(scores)):
+                out, weight = scores[component, start : start + block], weights[component, column]
+                for row in range(len(values)):
+                    out[row] += weight * deviations[row]

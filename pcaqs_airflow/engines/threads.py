@@ -7,7 +7,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from pathlib import Path
 from threading import Event
@@ -30,9 +30,13 @@ def available_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return cpus
 
 
+def single_threaded_blas() -> AbstractContextManager[object]:
+    """Hold BLAS to one thread, so that results never depend on the core count."""
+    return _blas().limit(limits=1)  # type: ignore[no-any-return]
+
+
 @cache
-def blas() -> ThreadpoolController:
-    """NumPy's BLAS. It is held to one thread so that results never depend on the core count."""
+def _blas() -> ThreadpoolController:
     import numpy  # noqa: F401 (the controller sees only loaded libraries)
 
     return ThreadpoolController().select(user_api="blas")
@@ -47,7 +51,7 @@ class ThreadEngine:
         self, function: Callable[[Item], Result], shards: Sequence[Shard[Item]], label: str
     ) -> Iterator[Result]:
         total = sum(map(len, shards))
-        with blas().limit(limits=1):
+        with single_threaded_blas():
             for done, result in enumerate(self._results(function, shards), start=1):
                 if self.progress:
                     self.progress(label, done, total)

@@ -15,6 +15,7 @@ from pcaqs_airflow.settings import parsers as parse
 STAGES = ("fit_pca", "compute_cutpoints", "assign_strata", "sample", "validate", "publish")
 FIT, CUT, _, SAMPLE, VALIDATE, PUBLISH = STAGES
 
+HIDDEN = "***"
 MOST_COMPONENTS = 64
 MOST_BINS = 256
 
@@ -32,6 +33,13 @@ class Option:
     parse: parse.Parser
     help: str
     private: bool = False
+
+    def read(self, name: str, value: Any) -> Any:
+        try:
+            return self.parse(value)
+        except ValueError as error:
+            shown = name if self.private else redact(f"{name}={value!r}")
+            raise SettingsError(f"{shown} is not valid: it must be {error}.") from None
 
 
 def _option(
@@ -60,10 +68,10 @@ class Settings:
         FIT, parse.text, "A SQL row filter, with :name for each of params.", private=True
     )
     params: Mapping[str, Any] | None = _option(
-        FIT, parse.mapping(), "Values bound to :name in where and query.", private=True
+        FIT, parse.Pairs(), "Values bound to :name in where and query.", private=True
     )
     read_options: Mapping[str, Any] | None = _option(
-        FIT, parse.mapping(), "Options for the source's reader.", private=True
+        FIT, parse.Pairs(), "Options for the source's reader.", private=True
     )
     load_sql: str | None = _option(
         PUBLISH, parse.text, "SQL that loads the published file into a warehouse.", private=True
@@ -88,7 +96,7 @@ class Settings:
     )
     class_rates: Mapping[str, float] | None = _option(
         CUT,
-        parse.mapping(parse.share_or_zero),
+        parse.Pairs(parse.share_or_zero),
         'Rates of named classes, such as {"fraud": 1}. The others use rate.',
     )
     group_by: tuple[str, ...] = _option(
@@ -154,7 +162,7 @@ class Settings:
     )
     metrics: tuple[str, ...] = _option(VALIDATE, parse.names, "Further metrics to report.", ())
     limits: Mapping[str, float] | None = _option(
-        VALIDATE, parse.mapping(parse.positive), 'Limits on any metrics, such as {"js": 0.01}.'
+        VALIDATE, parse.Pairs(parse.positive), 'Limits on any metrics, such as {"js": 0.01}.'
     )
     mmd_gamma: float | None = _option(
         VALIDATE, parse.positive, "The MMD kernel's gamma. Default: by the median distance."
@@ -196,7 +204,7 @@ class Settings:
         check_names(options)
         return cls(
             **{
-                name: _parse_value(name, value)
+                name: OPTIONS[name].read(name, value)
                 for name, value in options.items()
                 if value is not None and not (isinstance(value, str) and value in ("", "None"))
             }
@@ -267,10 +275,9 @@ class Settings:
     def public(self) -> dict[str, Any]:
         """The options that differ from their defaults, as JSON that is safe to store and show."""
         return {
-            entry.name: _public_value(value)
+            entry.name: HIDDEN if OPTIONS[entry.name].private else _public_value(value)
             for entry in fields(self)
             if (value := getattr(self, entry.name)) != entry.default
-            and not OPTIONS[entry.name].private
         }
 
 
@@ -283,15 +290,6 @@ def check_names(names: Iterable[str]) -> None:
             close = difflib.get_close_matches(str(name).lower(), OPTIONS, n=1)
             remedy = f"Did you mean {close[0]!r}?" if close else f"Use: {', '.join(OPTIONS)}."
             raise SettingsError(f"{name!r} is not an option. {remedy}")
-
-
-def _parse_value(name: str, value: Any) -> Any:
-    option = OPTIONS[name]
-    try:
-        return option.parse(value)
-    except ValueError as error:
-        shown = name if option.private else redact(f"{name}={value!r}")
-        raise SettingsError(f"{shown} is not valid: it must be {error}.") from None
 
 
 def _public_value(value: Any) -> Any:

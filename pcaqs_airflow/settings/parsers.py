@@ -9,6 +9,8 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from typing import Any
 
@@ -122,17 +124,33 @@ def names(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(str, value)))
 
 
-def mapping(parse_value: Parser = lambda value: value) -> Parser:
-    def parse(value: Any) -> dict[str, Any]:
-        pairs = _literal(value) if isinstance(value, str) else value
+@dataclass(frozen=True)
+class Pairs:
+    """A mapping, its JSON, or one `name=value`."""
+
+    parse_value: Parser = lambda value: value
+
+    def __call__(self, value: Any) -> dict[str, Any]:
+        pairs = value
+        if isinstance(value, str):
+            name, equals, item = value.partition("=")
+            single = equals and not value.lstrip().startswith("{")
+            pairs = {name.strip(): _scalar(item)} if single else _literal(value)
         if not isinstance(pairs, Mapping):
-            raise ValueError('a mapping, such as {"name": 1}')
+            raise ValueError('a mapping, such as {"name": 1} or name=1')
         try:
-            return {_mapping_key(key): parse_value(item) for key, item in pairs.items()}
+            return {_mapping_key(key): self.parse_value(item) for key, item in pairs.items()}
         except ValueError as error:
             raise ValueError(f"a mapping in which each value is {error}") from None
 
-    return parse
+
+def _scalar(text: str) -> Any:
+    """A JSON value if `text` spells one exactly, so that 007 and 1.50 stay text."""
+    value = _literal(text)
+    with suppress(TypeError):
+        if json.dumps(value) == text:
+            return value
+    return text
 
 
 def _mapping_key(key: Any) -> str:

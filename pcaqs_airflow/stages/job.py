@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import time
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from pcaqs_airflow import __version__
-from pcaqs_airflow.artifacts import Manifest, RunFolder, Shelf, Stored
+from pcaqs_airflow.artifacts import Manifest, RunFolder, Shelf, Stored, folder_name
 from pcaqs_airflow.engines import Engine, Progress, open_engine
 from pcaqs_airflow.errors import ArtifactError, SettingsError
-from pcaqs_airflow.settings import OPTIONS, STAGES, Settings
+from pcaqs_airflow.redaction import redact
+from pcaqs_airflow.settings import HIDDEN, OPTIONS, STAGES, Settings
+from pcaqs_airflow.settings.uses import default_workdir
 from pcaqs_airflow.storage import Connections, locate
 from pcaqs_airflow.tables.sinks import Sink, open_sink
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,23 @@ class Job:
         workdir = Settings.parse({"workdir": options.get("workdir")}).require("workdir")
         run = RunFolder(locate(workdir, connections), run_name)
         recorded = manifest.options if after and (manifest := run.manifest(after)) else {}
-        settings = Settings.parse({**recorded, **options})
+        inherited = {name: value for name, value in recorded.items() if value != HIDDEN}
+        settings = Settings.parse({**inherited, **options})
         return cls(settings, run, connections, open_engine(settings, progress))
+
+    @classmethod
+    def standalone(
+        cls, options: Mapping[str, Any], connections: Connections, progress: Progress | None = None
+    ) -> Job:
+        """A new run outside Airflow. Runs with the same destination are one job."""
+        settings, now = Settings.parse(options), datetime.now(UTC)
+        place = redact(str(open_sink(settings, connections).place))
+        name = f"{folder_name(place)}/{now:%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:6]}"
+        defaults = {
+            "workdir": settings.workdir or default_workdir(),
+            "as_of": settings.as_of or now,
+        }
+        return cls.open({**options, **defaults}, name, connections, progress)
 
     @property
     def reference(self) -> dict[str, Any]:
@@ -65,6 +85,7 @@ class Job:
         for name in STAGES[: STAGES.index(stage)]:
             earlier[name] = self._finished(name, upstream, needed_by=stage)
             upstream = earlier[name].fingerprint
+        self.run.mark_running()
         self.run.drop_manifest(stage)
         return StageAttempt(self, stage, earlier, upstream)
 
@@ -80,7 +101,8 @@ class Job:
             raise ArtifactError(f"The result of {stage} is void: its input was made anew. {remedy}")
         now = self.settings.public()
         for name, option in OPTIONS.items():
-            if option.stage == stage and now.get(name) != manifest.options.get(name):
+            changed = now.get(name) != manifest.options.get(name)
+            if changed and option.stage == stage and not option.private:
                 raise SettingsError(f"{name} has changed since {stage} ran with it. {remedy}")
         return manifest
 
@@ -98,6 +120,9 @@ class StageAttempt:
     @property
     def shelf(self) -> Shelf:
         return self.job.run.shelf(self.stage)
+
+    def load(self, stage: str, name: str, kind: type[T]) -> T:
+        return self.job.run.load(self.earlier[stage], name, kind)
 
     def finish(self, facts: dict[str, Any], files: list[Stored]) -> dict[str, Any]:
         """Write the manifest, and return the run's reference with `facts`, which must be small."""

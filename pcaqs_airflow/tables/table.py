@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from pcaqs_airflow.engines import Shard
 
@@ -71,22 +74,35 @@ def regroup(pieces: Iterable[pa.Table], sizes: Iterable[int]) -> Iterator[pa.Tab
         yield joined.slice(0, size)
 
 
+def take_rows(data: pa.Table, rows: NDArray[np.integer]) -> pa.Table:
+    return data.take(rows)
+
+
 @dataclass(frozen=True)
 class MemoryTable:
+    """`position` names a column to add, which holds each row's position."""
+
     data: pa.Table
+    position: str | None = None
 
     @property
     def schema(self) -> pa.Schema:
-        return self.data.schema
+        return self._numbered.schema
 
     @property
     def chunk_sizes(self) -> Sequence[int]:
-        return even_sizes(len(self.data), chunk_rows(self.schema))
+        return even_sizes(len(self.data), chunk_rows(self.data.schema))
 
     def shards(self, columns: Sequence[str] | None = None) -> Sequence[Shard[Chunk]]:
-        data = self.data if columns is None else self.data.select(list(columns))
+        data = self._numbered if columns is None else self._numbered.select(list(columns))
         shards, start = [], 0
         for index, size in enumerate(self.chunk_sizes):
             shards.append([Chunk(index, start, data.slice(start, size))])
             start += size
         return shards
+
+    @cached_property
+    def _numbered(self) -> pa.Table:
+        if self.position is None:
+            return self.data
+        return self.data.append_column(self.position, pa.array(np.arange(len(self.data))))

@@ -1,0 +1,3 @@
+from pcaqs_airflow.cli import main
+
+main()

@@ -1,0 +1,181 @@
+"""The commands."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pcaqs_airflow import __version__
+from pcaqs_airflow.cli.options import gather, output_options, setting_options
+from pcaqs_airflow.cli.terminal import session, show
+from pcaqs_airflow.cli.text import describe_history, describe_run
+from pcaqs_airflow.errors import GateRefusedError, MissingExtraError, SettingsError
+from pcaqs_airflow.provider.connections import AirflowConnections
+from pcaqs_airflow.settings import OPTIONS, Settings
+from pcaqs_airflow.settings.uses import COMPARE_OPTIONS, IDLE_HOURS, KEEP_RUNS, default_workdir
+
+_ROLLBACK_OPTIONS = ("destination", "workdir", "load_sql")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__)
+def main() -> None:
+    """Downsample a large table, and prove the sample before publishing it.
+
+    Exit codes: 0 done; 2 bad input or settings; 3 the gate refused; 1 anything else, such as a
+    lost connection, which may pass.
+    """
+
+
+@main.command()
+@click.argument("source", required=False)
+@click.argument("destination", required=False)
+@setting_options(OPTIONS)
+@output_options
+def run(as_json: bool, quiet: bool, **given: Any) -> None:
+    """Sample SOURCE, check the sample, and publish it to DESTINATION.
+
+    \b
+    pcaqs run trips/ trips_sample.parquet --rate 0.05
+    pcaqs run events.csv train.parquet --rows 50000 --stratify-by label
+    pcaqs run --config job.yaml
+    """
+    _run_job(given, as_json, quiet)
+
+
+@main.command()
+@click.argument("source")
+@click.argument("sample")
+@click.option("--report", "page", metavar="FILE", help="Write the HTML report here.")
+@setting_options(COMPARE_OPTIONS)
+@output_options
+def validate(
+    source: str, sample: str, page: str | None, as_json: bool, quiet: bool, **given: Any
+) -> None:
+    """Judge whether SAMPLE, from any tool, can stand in for SOURCE."""
+    with session(as_json, quiet) as progress:
+        options = gather(given, COMPARE_OPTIONS)
+        from pcaqs_airflow.api import compare
+        from pcaqs_airflow.storage import locate
+
+        if page and not page.lower().endswith((".html", ".htm")):
+            raise SettingsError(f"--report {page} would be replaced by HTML. Name an .html file.")
+        report = compare(source, sample, progress=progress, **options)
+        if page:
+            locate(page, AirflowConnections()).write_bytes(report.to_html().encode())
+    click.echo(report.to_json() if as_json else str(report))
+    if not report.passed:
+        raise SystemExit(GateRefusedError.exit_code)
+
+
+@main.command()
+@click.argument("folder", default="pcaqs-demo", type=click.Path(file_okay=False, path_type=Path))
+@output_options
+def demo(folder: Path, as_json: bool, quiet: bool) -> None:
+    """Downsample a real table into FOLDER, without Airflow."""
+    from pcaqs_airflow.demo import write_digits, write_flights
+
+    with session(as_json, quiet):
+        try:
+            source, rate = write_flights(folder / "flights.parquet"), 0.05
+        except MissingExtraError as error:
+            click.echo(f"{error}\nUsing scikit-learn's handwritten digits instead.", err=True)
+            source, rate = write_digits(folder / "digits.parquet"), 0.25
+    destination = source.removesuffix(".parquet") + "_sample.parquet"
+    options = {"source": source, "destination": destination, "workdir": folder / "runs"}
+    _run_job({**options, "rate": rate, "config": None}, as_json, quiet)
+
+
+@main.command()
+@click.argument("folder", metavar="[WORKDIR]", required=False)
+@setting_options(["workdir"])
+@output_options
+def history(folder: str | None, as_json: bool, quiet: bool, **given: Any) -> None:
+    """List a workdir's runs, newest first, with verdicts and figures."""
+    with session(as_json, quiet):
+        from pcaqs_airflow.history.runs import last_publication, list_runs
+
+        workdir = _workdir(folder, given)
+        runs = list_runs(workdir)
+        current = {last_publication(workdir, job).get("run") for job in {run.job for run in runs}}
+        listed = [{**run.summary(), "current": run.folder.name in current} for run in runs]
+    show(listed, describe_history(listed) or f"There are no runs in {workdir}.", as_json)
+
+
+@main.command()
+@click.argument("destination", required=False)
+@click.option("--run", "run_id", metavar="RUN", help="Default: the previous publication.")
+@setting_options(_ROLLBACK_OPTIONS)
+@output_options
+def rollback(run_id: str | None, as_json: bool, quiet: bool, **given: Any) -> None:
+    """Publish to DESTINATION again a sample that passed earlier."""
+    with session(as_json, quiet):
+        from pcaqs_airflow.history.rollback import rollback
+
+        options = {"workdir": default_workdir(), **gather(given, _ROLLBACK_OPTIONS)}
+        result = rollback(Settings.parse(options), run_id, AirflowConnections())
+    restored = f"the {result['rows']:,} rows of run {result['run']}"
+    show(result, f"{result['destination']} now holds {restored}.", as_json)
+
+
+@main.command()
+@click.argument("folder", metavar="[WORKDIR]", required=False)
+@click.option(
+    "--keep",
+    type=click.IntRange(min=0),
+    default=KEEP_RUNS,
+    show_default=True,
+    help="How many of each job's newest finished runs to keep.",
+)
+@click.option(
+    "--idle-hours",
+    type=click.FloatRange(min=0),
+    default=IDLE_HOURS,
+    show_default=True,
+    help="How long an unfinished run counts as in progress.",
+)
+@click.option("--dry-run", is_flag=True, help="Say what would go, and delete nothing.")
+@setting_options(["workdir"])
+@output_options
+def prune(
+    folder: str | None,
+    keep: int,
+    idle_hours: float,
+    dry_run: bool,
+    as_json: bool,
+    quiet: bool,
+    **given: Any,
+) -> None:
+    """Delete old runs. The published run and runs in progress always stay."""
+    with session(as_json, quiet):
+        from pcaqs_airflow.history.prune import prune
+
+        workdir, connections = _workdir(folder, given), AirflowConnections()
+        pruned = prune(workdir, connections, keep=keep, idle_hours=idle_hours, dry_run=dry_run)
+    verb = "Would delete" if dry_run else "Deleted"
+    lines = [f"{verb} {name}" for name in pruned.deleted]
+    lines += [f"{verb} the extract of {name}" for name in pruned.extracts_removed]
+    show(asdict(pruned), "\n".join([*lines, f"Runs kept: {pruned.kept}"]), as_json)
+
+
+def _run_job(given: dict[str, Any], as_json: bool, quiet: bool) -> None:
+    with session(as_json, quiet) as progress:
+        options = gather(given, OPTIONS)
+        settings = Settings.parse(options)  # Before the slow imports, so mistakes fail at once.
+        settings.require("source")
+        settings.require("destination")
+        settings.require_size()
+        from pcaqs_airflow import api
+
+        result = api.run(progress=progress, **options)
+    show({"passed": True, **result}, describe_run(result), as_json)
+
+
+def _workdir(folder: str | None, given: dict[str, Any]) -> Any:
+    from pcaqs_airflow.storage import locate
+
+    uri = folder or gather(given, ["workdir"]).get("workdir") or default_workdir()
+    return locate(uri, AirflowConnections())

@@ -1,0 +1,1 @@
+"""Past runs in a workdir: list them, publish one again, and delete old ones."""

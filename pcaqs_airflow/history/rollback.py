@@ -1,0 +1,103 @@
+"""Publish again a sample that passed earlier."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+import pyarrow as pa
+
+from pcaqs_airflow.artifacts import Shelf
+from pcaqs_airflow.errors import DestinationError, SettingsError
+from pcaqs_airflow.history.runs import Run, list_runs
+from pcaqs_airflow.redaction import redact
+from pcaqs_airflow.settings import Settings
+from pcaqs_airflow.stages.artifacts import PARTS, load_staged
+from pcaqs_airflow.stages.staging import write_part
+from pcaqs_airflow.storage import Connections, locate
+from pcaqs_airflow.tables.parquet import open_parquet
+from pcaqs_airflow.tables.sinks import Occupant, StagedSample, Stamp, open_sink
+
+
+def rollback(settings: Settings, run_id: str | None, connections: Connections) -> dict[str, Any]:
+    """Restore the run `run_id`, or else the newest published one before the present one.
+
+    The destination keeps its `as_of`, so a backfill that was too late stays too late.
+    """
+    destination = redact(settings.require("destination"))
+    workdir = locate(settings.require("workdir"), connections)
+    sink = open_sink(settings, connections)
+    present = sink.occupant()
+    if not (present and present.stamp):
+        raise DestinationError(
+            f"{destination} holds no sample that this product published, so there is nothing to "
+            "roll back. Check the destination."
+        )
+    runs = list_runs(workdir, present.stamp.run.partition("/")[0])
+    if not runs:
+        raise SettingsError(
+            f"workdir {workdir} has no run of the job that published {destination}. "
+            "Give that job's workdir."
+        )
+    run = _named(runs, run_id) if run_id else _previous(runs, present.stamp, destination)
+    if "load_sql" in run.manifests["validate"].options and not settings.load_sql:
+        raise SettingsError("This job has load_sql, which is never stored. Give it here too.")
+
+    def should_write(occupant: Occupant | None) -> bool:
+        if occupant != present:
+            raise DestinationError(
+                f"{destination} was published to during the rollback. Look at the history, "
+                "then roll back again if you still need to."
+            )
+        return True
+
+    staged = load_staged(run.folder, run.manifests["sample"])
+    as_of = max(present.stamp.as_of, staged.stamp.as_of, key=datetime.fromisoformat)
+    stamp = Stamp(uuid.uuid4().hex, run.folder.name, as_of)
+    shelf = Shelf(staged.shelf.folder / PARTS / f"rollback-{stamp.sample_id}")
+    try:
+        if sink.single_file:  # The stamp is in its footer, so the file is written again.
+            part = write_part(shelf, "sample.parquet", staged.schema, stamp, _verified_rows(staged))
+            staged = replace(staged, shelf=shelf, parts=[part])
+        sink.publish(replace(staged, stamp=stamp), should_write)
+    finally:
+        shelf.folder.remove()
+    run.folder.record_publication(destination)
+    return {**run.summary(), "destination": destination, "replaced": present.stamp.run}
+
+
+def _named(runs: list[Run], run_id: str) -> Run:
+    for run in runs:
+        if run_id in (run.id, run.folder.name):
+            if run.facts.get("passed"):
+                return run
+            raise SettingsError(
+                f"Run {run_id} has no sample that passed the gate ({run.status}). Choose another."
+            )
+    raise SettingsError(f"This job has no run {run_id!r}. `pcaqs history` lists its runs.")
+
+
+def _previous(runs: list[Run], present: Stamp, destination: str) -> Run:
+    names = [run.folder.name for run in runs]
+    if present.run in names:
+        place = names.index(present.run)
+        here = runs[place].facts.get("destination")
+        for run in runs[place + 1 :]:
+            if run.status == "published" and here in (None, run.facts["destination"]):
+                return run
+    raise SettingsError(
+        f"The workdir has no earlier publication to {destination}. "
+        "`pcaqs history` lists the runs, and --run names any that passed."
+    )
+
+
+def _verified_rows(staged: StagedSample) -> Iterator[pa.Table]:
+    for part in staged.parts:
+        with open_parquet(staged.shelf.verified(part)) as parquet:
+            for group in range(parquet.num_row_groups):
+                yield pa.Table.from_arrays(
+                    parquet.read_row_group(group).columns, schema=staged.schema
+                )

@@ -1,0 +1,30 @@
+"""The six stages. Each is safe to retry, and runs without Airflow."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+from pcaqs_airflow.errors import PcaqsError
+from pcaqs_airflow.settings import STAGES
+from pcaqs_airflow.stages.job import Job
+
+__all__ = ["Job", "run_job", "run_stage"]
+
+
+def run_stage(job: Job, stage: str) -> dict[str, Any]:
+    """Run one of STAGES, and return the run's reference with that stage's facts."""
+    # Imported by name, so that a task loads its own libraries and no other stage's.
+    function = getattr(import_module(f"{__name__}.{stage}"), stage)
+    try:
+        return function(job)  # type: ignore[no-any-return]
+    except PcaqsError:
+        job.run.mark_failed()
+        raise
+
+
+def run_job(job: Job) -> dict[str, Any]:
+    """Run every stage, and return the last one's result."""
+    job.settings.require("destination")
+    job.settings.require_size()
+    return [run_stage(job, stage) for stage in STAGES][-1]

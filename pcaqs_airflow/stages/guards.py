@@ -1,0 +1,32 @@
+"""What a job may never write over. The first task checks early, and the last one again."""
+
+from __future__ import annotations
+
+from pcaqs_airflow.errors import DestinationError, SettingsError
+from pcaqs_airflow.redaction import redact
+from pcaqs_airflow.stages.job import Job
+from pcaqs_airflow.tables.sinks import Occupant
+from pcaqs_airflow.tables.sources import Source
+
+
+def check_source_is_spared(job: Job, source: Source) -> None:
+    settings = job.settings
+    named = redact(settings.require("source"))
+    if source.covers(job.run.location):
+        raise SettingsError(
+            f"workdir {job.run.workdir} lies inside the source {named}, so the next run would "
+            "read this one's files. Choose a workdir outside it."
+        )
+    if settings.destination and source.covers(job.sink.place):
+        raise DestinationError(
+            f"destination {redact(settings.destination)} is, or lies inside, the source {named}. "
+            "Publish somewhere else."
+        )
+
+
+def check_may_replace(job: Job, occupant: Occupant | None) -> None:
+    if occupant and not occupant.stamp and not job.settings.overwrite:
+        raise DestinationError(
+            f"destination {redact(job.settings.require('destination'))} holds data that this "
+            "product did not write. Choose another, or set overwrite to replace it."
+        )

@@ -1,0 +1,67 @@
+"""Stage 6: put in place exactly the sample that passed."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from datetime import datetime
+from typing import Any
+
+from pcaqs_airflow.errors import GateRefusedError, SettingsError
+from pcaqs_airflow.redaction import redact
+from pcaqs_airflow.stages.artifacts import EXTRACT, load_staged
+from pcaqs_airflow.stages.guards import check_may_replace, check_source_is_spared
+from pcaqs_airflow.stages.job import Job
+from pcaqs_airflow.tables.sinks import Occupant, StagedSample
+from pcaqs_airflow.tables.sources import open_source
+
+log = logging.getLogger(__name__)
+
+
+def publish(job: Job) -> dict[str, Any]:
+    """The result's `published` is false if the destination already holds a newer sample."""
+    destination = redact(job.settings.require("destination"))
+    attempt = job.begin("publish")
+    verdict = attempt.earlier["validate"]
+    if not verdict.facts["passed"]:
+        raise GateRefusedError(
+            f"The gate refused this sample, so it is not published. See {verdict.facts['report']}"
+        )
+    if "load_sql" in verdict.options and not job.settings.load_sql:
+        raise SettingsError("load_sql is never stored with a run. Give it to the publish task too.")
+    check_source_is_spared(job, open_source(job.settings, job.connections))
+
+    staged = load_staged(job.run, attempt.earlier["sample"])
+    job.sink.check(staged.schema)
+    newer: list[str] = []
+
+    def should_write(occupant: Occupant | None) -> bool:
+        check_may_replace(job, occupant)
+        held = occupant and occupant.stamp
+        if held and datetime.fromisoformat(held.as_of) > datetime.fromisoformat(staged.stamp.as_of):
+            newer.append(held.as_of)
+        return not newer and held != staged.stamp
+
+    job.sink.publish(staged, should_write)
+    if newer:
+        log.warning("Not published: %s holds a newer sample, as of %s", destination, newer[0])
+    else:
+        job.run.record_publication(destination)
+        log.info("Published %s rows to %s", f"{staged.rows:,}", destination)
+    (job.run.shelf("fit_pca").folder / EXTRACT).remove()
+    facts = {
+        "published": not newer,
+        "destination": destination,
+        "as_of": staged.stamp.as_of,
+        "sha256": _checksum(staged),
+        **{name: verdict.facts[name] for name in ("rows", "source_rows", "metrics", "report")},
+    }
+    return attempt.finish(facts, [])
+
+
+def _checksum(staged: StagedSample) -> str:
+    """That of the one file, or of the parts' checksums in order."""
+    checksums = [part.sha256 for part in staged.parts]
+    if len(checksums) == 1:
+        return checksums[0]
+    return hashlib.sha256("".join(checksums).encode()).hexdigest()

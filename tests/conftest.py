@@ -1,0 +1,77 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Nothing that a test starts may read the user's own configuration or look for real credentials.
+_HOME = tempfile.TemporaryDirectory(prefix="pcaqs-tests-")
+os.environ.update(
+    AIRFLOW_HOME=f"{_HOME.name}/airflow",
+    AIRFLOW__CORE__LOAD_EXAMPLES="false",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    GX_ANALYTICS_ENABLED="false",
+    PCAQS_WORKDIR=f"{_HOME.name}/workdir",
+    SCARF_ANALYTICS="false",
+)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    port = free_port()
+    command = [Path(sys.executable).with_name("moto_server"), "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            for _ in range(600):
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.1)
+            else:
+                pytest.fail("moto_server did not start")
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.terminate()
+
+
+@pytest.fixture
+def s3(s3_endpoint, monkeypatch):
+    """A new bucket. `url` reaches it through an Airflow connection, and `fs` directly."""
+    import s3fs
+
+    key, secret, bucket = "testkey", "dummy-s3-secret", f"b{uuid.uuid4().hex[:12]}"
+    extra = {"endpoint_url": s3_endpoint, "region_name": "us-east-1"}
+    connection = {"conn_type": "aws", "login": key, "password": secret, "extra": extra}
+    monkeypatch.setenv("AIRFLOW_CONN_LAKE", json.dumps(connection))
+    fs = s3fs.S3FileSystem(
+        key=key, secret=secret, endpoint_url=s3_endpoint, use_listings_cache=False
+    )
+    fs.mkdir(bucket)
+    return SimpleNamespace(
+        url=f"s3://lake@{bucket}", bucket=bucket, fs=fs, endpoint=s3_endpoint, secret=secret
+    )
