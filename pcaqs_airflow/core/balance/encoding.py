@@ -12,6 +12,7 @@ from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.jit import kernel
 
 _TILE = 128  # Rows transposed at a time, to stay in the processor's cache.
+_EDGES_AT_ONCE = 9  # Divides RANKS - 1, and is few enough for the compiler to unroll.
 
 
 class Encoded(NamedTuple):
@@ -48,8 +49,16 @@ def encode(features: Features, balancer: Balancer) -> Encoded:
     points = np.zeros((rows, max(columns, LEADING)), np.float32)
     squares = np.zeros(rows, np.float32)
     ranks = np.empty((rows, columns), np.uint8)
-    scale = np.float32(balancer.scale)
-    _encode(numbers, balancer.fill, balancer.centre, scale, balancer.edges, points, squares, ranks)
+    _encode(
+        numbers,
+        balancer.fill,
+        balancer.centre,
+        balancer.scale,
+        balancer.edges,
+        points,
+        squares,
+        ranks,
+    )
 
     null_flags = np.isnan(numbers[balancer.nullable]).view(np.uint8)
     return Encoded(
@@ -86,11 +95,11 @@ def _encode(
             # Counting edges vectorises, and so beats a binary search.
             for i in range(_TILE):
                 below[i] = 0
-            for first in range(0, RANKS - 1, 9):
+            for first in range(0, RANKS - 1, _EDGES_AT_ONCE):
                 some = edges[column, first:]
                 for i in range(_TILE):
                     rank = below[i]
-                    for edge in range(9):
+                    for edge in range(_EDGES_AT_ONCE):
                         rank = np.int32(rank + (values[i] > some[edge]))
                     below[i] = rank
             for i in range(count):

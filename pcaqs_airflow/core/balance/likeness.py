@@ -31,11 +31,11 @@ def likeness_within(block: Encoded, balancer: Balancer, out: NDArray[np.float32]
         block.shrink,
         block.ranks.T.copy(),
         block.labels.T.copy(),
-        np.float32(balancer.energy_weight),
-        np.float32(balancer.gaussian_weight),
-        np.float32(balancer.mean_weight),
-        np.float32(balancer.covariance_weight),
-        np.float32(balancer.rank_weight),
+        balancer.energy_weight,
+        balancer.gaussian_weight,
+        balancer.mean_weight,
+        balancer.covariance_weight,
+        balancer.rank_weight,
         balancer.label_weights,
     )
 
@@ -55,8 +55,8 @@ def nearby_excess(
             np.vecdot(slab, slab),
             squares,
             surplus[start:],
-            np.float32(balancer.energy_weight),
-            np.float32(balancer.gaussian_weight),
+            balancer.energy_weight,
+            balancer.gaussian_weight,
         )
     return excess
 

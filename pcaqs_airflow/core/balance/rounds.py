@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcaqs_airflow.core.balance.balancer import Balancer
-from pcaqs_airflow.core.balance.effort import DETAIL_WORK, TREE_WORK, plan_search, work_per_row
+from pcaqs_airflow.core.balance.effort import DETAIL_WORK, TREE_WORK, plan_search, split_work
 from pcaqs_airflow.core.balance.encoding import Encoded, encode
 from pcaqs_airflow.core.balance.ordering import stratum_order, tree_order
 from pcaqs_airflow.core.balance.swaps import split_by_swaps
@@ -51,7 +51,7 @@ def balanced_rows(
             wanted, verdict = len(rows) - wanted, not verdict
         if wanted == 0:
             return np.flatnonzero(selected)
-        work = work_per_row(balancer.effort, total, size, len(rows), wanted)
+        work = split_work(balancer.effort, total, size, len(rows), wanted)
         rows, marked = _split(encoded, rows, wanted, work, balancer, rng)
         rows = rows.compress(marked == marked[rng.integers(len(rows))])
 

@@ -2,36 +2,21 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 from numpy.typing import NDArray
 
 from pcaqs_airflow.core.balance.balancer import Balancer
+from pcaqs_airflow.core.balance.effort import LARGEST_BLOCK, Search
 from pcaqs_airflow.core.balance.encoding import Encoded
 from pcaqs_airflow.core.balance.likeness import Ledger, likeness_within, nearby_excess
 from pcaqs_airflow.core.jit import kernel
 
-LARGEST_BLOCK = 2048  # A power of two. Its matrix takes 16 MB.
 _POSITION_MASK = LARGEST_BLOCK - 1
 
 # Temperatures, relative to the cost of swapping a row with its nearest neighbour.
 _HOT, _COOL = 0.12, 0.04
 _GREEDY_PASSES = 3
-
-
-class Search(NamedTuple):
-    """How hard to try.
-
-    Attributes:
-        block: Rows that are split together, at most LARGEST_BLOCK.
-        passes: How often each marked row is offered a swap.
-        lookback: How many earlier rows a block is compared with one by one.
-    """
-
-    block: int
-    passes: int
-    lookback: int
+_NOISE_STRIDE = 7919  # A prime, so that each offer sees another window of the same noise.
 
 
 def split_by_swaps(
@@ -111,10 +96,10 @@ def _anneal(
         for i in range(count):
             if not chosen[i]:
                 continue
-            offset = (offset + 7919) % count
+            offset = (offset + _NOISE_STRIDE) % count
             row, luck = likeness[i], noise[offset:]
             relief, heat = excess[i] - own[i], temperature * nearest[i]
-            best = np.int32(0)
+            best = np.int32(0)  # The gain, with the partner's position in its lowest bits.
             for j in range(count):
                 gain = np.float32(relief + row[j] - excess[j] - entry_cost[j] + heat * luck[j])
                 best = max(best, np.int32(gain.view(np.int32) & ~_POSITION_MASK | j))

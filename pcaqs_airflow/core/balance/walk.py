@@ -32,7 +32,8 @@ def halve_by_walk(
     """
     marked = np.zeros(len(rows), np.bool_)
     jitter = (rng.random(len(rows) // 2, np.float32) - 0.5) * _JITTER
-    # Marked minus unmarked so far, already multiplied by the weights.
+    # Marked minus unmarked so far, already weighted: sums, products, counts in double-width rank
+    # cells, and counts of labels.
     imbalance = (
         np.zeros(encoded.points.shape[1], np.float32),
         np.zeros(_LAGS * LEADING, np.float32),
@@ -43,9 +44,9 @@ def halve_by_walk(
         _walk(
             *encoded.take(rows[start : start + _SLAB]),
             *imbalance,
-            np.float32(balancer.mean_weight + balancer.energy_weight),
-            np.float32(2 * balancer.covariance_weight),
-            np.float32(balancer.rank_weight * RANK_REACH),
+            balancer.mean_weight,
+            balancer.covariance_weight * np.float32(2),
+            balancer.rank_weight * np.float32(RANK_REACH),
             balancer.label_weights,
             detailed,
             jitter[start // 2 :],
@@ -73,7 +74,7 @@ def _walk(
     jitter: NDArray[np.float32],
     marked: NDArray[np.bool_],
 ) -> None:
-    step = np.empty(len(sums), np.float32)
+    # Each point followed by its own start, so that a rotation is a plain offset.
     wrapped = np.empty((len(points), LEADING + _LAGS - 1), np.float32)
     if detailed:
         for row in range(len(points)):
@@ -90,8 +91,7 @@ def _walk(
         # Positive if marking `a` would add to the imbalance.
         lean = jitter[pair]
         for k in range(len(sums)):
-            step[k] = points[a, k] * x_shrink - points[b, k] * y_shrink
-            lean += sums[k] * step[k]
+            lean += sums[k] * (points[a, k] * x_shrink - points[b, k] * y_shrink)
         for k in range(labels.shape[1]):
             lean += label_counts[k, labels[a, k]] - label_counts[k, labels[b, k]]
         if detailed:
@@ -105,7 +105,7 @@ def _walk(
         sign = np.float32(1 if lean < 0 else -1)
 
         for k in range(len(sums)):
-            sums[k] += sign * mean_weight * step[k]
+            sums[k] += sign * mean_weight * (points[a, k] * x_shrink - points[b, k] * y_shrink)
         for k in range(labels.shape[1]):
             label_counts[k, labels[a, k]] += sign * label_weights[k, labels[a, k]]
             label_counts[k, labels[b, k]] -= sign * label_weights[k, labels[b, k]]
