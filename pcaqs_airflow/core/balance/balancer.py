@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,7 +48,7 @@ class Balancer:
         label_weights: (labels, 256) The weight of each code of each label.
         energy_weight, gaussian_weight, mean_weight, covariance_weight, rank_weight: The weights
             of the objective's other terms.
-        effort: Work for each row of input, as `effort.py` counts it.
+        table_rows: How many rows all chunks have together. It sets the effort.
     """
 
     centre: NDArray[np.float32]
@@ -64,7 +64,17 @@ class Balancer:
     mean_weight: np.float32
     covariance_weight: np.float32
     rank_weight: np.float32
-    effort: float
+    table_rows: int
+
+    @property
+    def effort(self) -> float:
+        """Work for each row of input."""
+        columns = len(self.centre) + len(self.label_weights)
+        return table_effort(self.table_rows, max(columns, LEADING))
+
+    def for_survivors(self, rows: int) -> Balancer:
+        """The balancer for a table thinned to `rows` rows, each of which deserves more work."""
+        return replace(self, table_rows=rows)
 
 
 def fit_balancer(pilot: Features, table_rows: int, rng: np.random.Generator) -> Balancer:
@@ -105,7 +115,7 @@ def fit_balancer(pilot: Features, table_rows: int, rng: np.random.Generator) -> 
         mean_weight=_weight(_MEAN_PRIORITY, squares.mean()),
         covariance_weight=_weight(_COVARIANCE_PRIORITY, (squares**2).mean()),
         rank_weight=_weight(_RANK_PRIORITY, columns * RANK_REACH),
-        effort=table_effort(table_rows, max(columns + len(labels), LEADING)),
+        table_rows=table_rows,
     )
 
 

@@ -64,7 +64,7 @@ def encode(features: Features, balancer: Balancer) -> Encoded:
     return Encoded(
         points=points,
         leading=points if balancer.axes is None else points @ balancer.axes,
-        shrink=balancer.radius / np.maximum(np.sqrt(squares), balancer.radius),
+        shrink=np.divide(balancer.radius, np.maximum(np.sqrt(squares), balancer.radius)),
         ranks=ranks,
         labels=np.concatenate([features.codes, null_flags]).T.copy(),
     )

@@ -44,7 +44,7 @@ def split_by_swaps(
         likeness_within(block, balancer, out=likeness)
 
         chosen = rng.permutation(count) < quota
-        excess = likeness @ (chosen - share)
+        excess = np.matmul(likeness, chosen - share)
         if start:
             excess += ledger.excess(block)
         if start and search.lookback:
