@@ -1,0 +1,186 @@
+"""Metrics of single columns and of pairs, with the limits that chance would rarely pass."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special
+
+from pcaqs_airflow.core.fidelity.draw import FALSE_ALARM_RATE
+from pcaqs_airflow.core.fidelity.noise import Noise
+
+Array = NDArray[np.float64]
+
+ROUNDING = 1e-12
+"""Errors below this are those of arithmetic."""
+
+_BISECTIONS = 40
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One metric on several lines (columns or pairs), or on the one line of the whole table.
+
+    Attributes:
+        limits: Infinite where the metric has no calibrated limit.
+        random: What an honest random sample scores on average.
+        cells: For a metric of single cells, each line's worst.
+    """
+
+    values: Array
+    limits: Array
+    random: Array
+    cells: NDArray[np.int64] | None = None
+
+    @classmethod
+    def single(cls, value: float, random: float, limit: float = math.inf) -> Scores:
+        return cls(np.array([value]), np.array([limit]), np.array([random]))
+
+    def limited_to(self, limit: float) -> Scores:
+        return replace(self, limits=np.full(len(self.values), limit))
+
+    @property
+    def strains(self) -> Array:
+        """Values over limits. Infinite for a value or limit that is not a number."""
+        strains = self.values / (self.limits + ROUNDING)
+        return np.where(np.isnan(strains), np.inf, strains)
+
+
+@dataclass(frozen=True)
+class Histograms:
+    """The source's and the sample's cell shares on some lines, of shape (lines, width)."""
+
+    source: Array
+    sample: Array
+    source_rows: int
+    noise: Noise
+
+    def __getitem__(self, lines: slice) -> Histograms:
+        noise = self.noise
+        rows = (noise.usual_rows[lines], noise.cell_rows[lines], noise.line_rows[lines])
+        return Histograms(
+            self.source[lines], self.sample[lines], self.source_rows, Noise(*rows, noise.fraction)
+        )
+
+
+def kl(histograms: Histograms) -> Scores:
+    """KL(sample || source). Each limit is a quantile of a gamma with chance's two moments."""
+    source, noise = histograms.source, histograms.noise
+    # A cell that the source lacks counts as half a row, which keeps the value finite.
+    floored = np.maximum(source, 0.5 / histograms.source_rows)
+    values = np.maximum(special.rel_entr(histograms.sample, floored).sum(axis=1), 0)
+
+    rows = np.minimum(noise.cell_rows, noise.line_rows[:, None])
+    means, variances = _deviance_moments(rows * source)
+    mean, variance = (means / rows).sum(axis=1), (variances / rows**2).sum(axis=1)
+    scale = np.maximum(variance / mean, 1 / noise.line_rows)
+    # Sampling without replacement shrinks the mean, but less so the cost of a lost rare cell.
+    scale *= noise.fraction / -math.log1p(-noise.fraction)
+    shape = np.maximum((1 - noise.fraction) * mean / scale, 0.5)
+    limits = scale * special.gammainccinv(shape, FALSE_ALARM_RATE / len(source))
+    return Scores(values, limits, _random_kl(histograms))
+
+
+def js(histograms: Histograms) -> Scores:
+    """The Jensen-Shannon divergence, in nats. Near 0 it is a quarter of KL."""
+    source, sample = histograms.source, histograms.sample
+    middle = (source + sample) / 2
+    values = (special.rel_entr(source, middle) + special.rel_entr(sample, middle)).sum(axis=1) / 2
+    return Scores(np.maximum(values, 0), np.full(len(values), np.inf), _random_kl(histograms) / 4)
+
+
+def largest_gaps(histograms: Histograms) -> Scores:
+    """Each line's largest difference in one cell's share."""
+    gaps = np.abs(histograms.sample - histograms.source)
+    return _gaps_at(histograms, gaps.argmax(axis=1))
+
+
+def least_likely_gaps(histograms: Histograms) -> Scores:
+    """Each line's least likely difference in one cell's share, with a hypergeometric limit."""
+    source, noise = histograms.source, histograms.noise
+    surprise = _surprise(histograms.sample, source, noise.cell_rows, noise.fraction)
+    return _gaps_at(histograms, surprise.argmax(axis=1))
+
+
+def shifts(histograms: Histograms) -> Scores:
+    """How far the mean rank of each number column has moved, with Bernstein's bound."""
+    source, noise = histograms.source[:, 1:], histograms.noise
+    ranks = np.cumsum(source, axis=1) - source / 2 - source.sum(axis=1, keepdims=True) / 2
+    values = np.abs((ranks * histograms.sample[:, 1:]).sum(axis=1))
+    variance = (1 - noise.fraction) * (source * ranks**2).sum(axis=1)
+    exponent = math.log(2 * max(len(source), 1) / FALSE_ALARM_RATE)
+    jump = np.abs(ranks).max(axis=1, initial=0) / noise.line_rows
+    limits = np.sqrt(2 * exponent * variance / noise.line_rows) + exponent * jump / 3
+    return Scores(values, limits, _mean_absolute(variance / noise.usual_rows))
+
+
+def _gaps_at(histograms: Histograms, cells: NDArray[np.int64]) -> Scores:
+    noise, lines = histograms.noise, np.arange(len(cells))
+    source, sample = histograms.source[lines, cells], histograms.sample[lines, cells]
+    rows = noise.cell_rows[lines, cells]
+    most = math.log(2 * max(np.count_nonzero(histograms.source), 1) / FALSE_ALARM_RATE)
+
+    def reach(bound: float) -> Array:
+        """The gap towards `bound` that is just too surprising. Infinite if none is."""
+        near, far = source, np.full(len(source), bound)
+        possible = _surprise(far, source, rows, noise.fraction) > most
+        for _ in range(_BISECTIONS):
+            middle = (near + far) / 2
+            beyond = _surprise(middle, source, rows, noise.fraction) > most
+            near, far = np.where(beyond, near, middle), np.where(beyond, middle, far)
+        return np.where(possible, np.abs(far - source), np.inf)
+
+    below, above = reach(0.0), reach(1.0)
+    limits = np.where(sample < source, below, above)
+    # Where even an empty cell is no surprise, show the other side's limit: it is wider.
+    widest = np.maximum(np.minimum(np.minimum(below, above), 1), np.abs(sample - source))
+    limits = np.where(np.isinf(limits), widest, limits)
+    variance = (1 - noise.fraction) * source * (1 - source) / noise.usual_rows
+    return Scores(np.abs(sample - source), limits, _mean_absolute(variance), cells)
+
+
+def _surprise(sample: Array, source: Array, rows: Array, fraction: float) -> Array:
+    """Chernoff's exponent: minus the log of the chance of a share this far from the source's."""
+    rest = (source - fraction * sample) / (1 - fraction)
+    left_out = (1 - fraction) / fraction
+    return rows * (_binary_kl(sample, source) + left_out * _binary_kl(rest, source))
+
+
+def _binary_kl(share: Array, source: Array) -> Array:
+    share, source = share.clip(0, 1), source.clip(1e-300, 1)
+    complement = np.where(1 - share > ROUNDING, 1 - share, 0)
+    return special.rel_entr(share, source) + special.rel_entr(
+        complement, np.maximum(1 - source, 1e-300)
+    )
+
+
+def _random_kl(histograms: Histograms) -> Array:
+    source, noise = histograms.source, histograms.noise
+    means, _ = _deviance_moments(noise.usual_rows[:, None] * source)
+    # The weights turn independent Poisson counts into a multinomial.
+    return (1 - noise.fraction) * (means * (1 - source)).sum(axis=1) / noise.usual_rows
+
+
+def _mean_absolute(variance: Array) -> Array:
+    return np.sqrt(2 / np.pi * np.maximum(variance, 0))
+
+
+def _deviance_moments(expected: Array) -> tuple[Array, Array]:
+    """The mean and variance of k log(k / m) - k + m, for a Poisson count k of mean m."""
+    logs, means, variances = _deviance_table()
+    where, held = np.log(np.maximum(expected, 1e-300)), expected > 0
+    return np.interp(where, logs, means) * held, np.interp(where, logs, variances) * held
+
+
+@cache
+def _deviance_table() -> tuple[Array, Array, Array]:
+    logs = np.linspace(math.log(1e-9), math.log(200), 256)
+    expected, counts = np.exp(logs)[:, None], np.arange(400)
+    chances = np.exp(counts * logs[:, None] - expected - special.gammaln(counts + 1))
+    deviances = special.kl_div(counts, expected)
+    means = (chances * deviances).sum(axis=1)
+    return logs, means, (chances * deviances**2).sum(axis=1) - means**2

@@ -1,0 +1,117 @@
+"""Energy distance and Gaussian MMD, both read from the histograms of random projections.
+
+Each is the mean over directions of a distance in one dimension, and each of those is the squared
+difference between the means of some features of the slot. So chance gives a weighted sum of
+chi-squares, whose weights are the eigenvalues of the features' covariance.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse, special
+
+from pcaqs_airflow.core.fidelity.columns import Scores
+from pcaqs_airflow.core.fidelity.draw import FALSE_ALARM_RATE, Draw
+from pcaqs_airflow.core.fidelity.probes import SLOTS, Probes, Projections
+
+Array = NDArray[np.float64]
+
+_UNITS = 384
+_EDGE_STRIDE = 4
+_FREQUENCIES = 720
+_LEAST_RADII = 8
+_SIGMAS = float(-special.ndtri(FALSE_ALARM_RATE / 2))
+
+
+def energy_features(projections: Projections) -> Array:
+    """(projections, SLOTS, features) In one dimension, energy is 2 * integral of (F - G)^2."""
+    count, dimensions = projections.directions.shape
+    # A length is this many times the mean length of its projections.
+    stretch = math.sqrt(math.pi) * special.poch(dimensions / 2, 0.5)
+    stride = min(count, _EDGE_STRIDE)
+    # Each projection takes every fourth edge, and together they take all edges equally.
+    edges = np.arange(0, SLOTS, stride) + np.arange(count)[:, None] % stride
+    widths = np.pad(np.diff(projections.positions()), ((0, 0), (0, stride)))
+    heights = np.sqrt(2 * stretch * stride / count * np.take_along_axis(widths, edges, axis=1))
+    return (np.arange(SLOTS)[:, None] <= edges[:, None, :]) * heights[:, None, :]
+
+
+def mmd_features(projections: Projections, gamma: float) -> Array:
+    """(projections, SLOTS, features) Waves whose frequencies are quantiles of the kernel's."""
+    count, dimensions = projections.directions.shape
+    radii = max(_FREQUENCIES // count, _LEAST_RADII)
+    levels = (np.arange(radii) + (np.arange(count)[:, None] + 0.5) / count) / radii
+    frequencies = np.sqrt(4 * gamma * special.gammaincinv(dimensions / 2, levels))
+    phases = (projections.positions()[:, :, None] * frequencies[:, None, :]).astype(np.float32)
+    return np.concatenate([np.cos(phases), np.sin(phases)], axis=2) / np.sqrt(levels.size)
+
+
+def influential(draw: Draw, probes: Probes) -> Draw:
+    """Few enough units for `distance`, and among them the ones that lie far out."""
+    return draw.thin(_UNITS, np.linalg.norm(probes.space.points(draw.features), axis=0))
+
+
+def distance(features: Array, source: Array, sample: Array, probes: Probes, draw: Draw) -> Scores:
+    """Score `sample` against `source`, which are slot shares, under `features`."""
+    features = features - source[:, None, :] @ features
+    value = float(np.square(sample[:, None, :] @ features).sum())
+    slot_errors = np.einsum("psf,psf->ps", features, features)
+    row_error = float((source * slot_errors).sum())
+    if row_error < 1e-20:
+        return Scores.single(value, 0.0, 0.0)
+
+    slots = probes.projections.slots(probes.space.points(draw.features))
+    products = _unit_products(features, slots, draw)
+    unit_errors = np.diag(products)
+    seen_errors = np.take_along_axis(slot_errors, slots, axis=1).sum(axis=0)
+    seen = max(float((draw.copies[draw.units] * draw.shares) @ seen_errors), 1e-300)
+
+    # The source's histograms give one row's error exactly; the units give the design's effect.
+    pulls = draw.copies / draw.probabilities
+    left_out = 1 - draw.probabilities
+    giants = np.square(draw.giants).sum() * (1 / draw.fraction - 1)
+    random = row_error * ((pulls * left_out) @ unit_errors / seen + giants)
+    roots = np.sqrt(pulls * np.maximum(left_out, 1 - draw.probabilities.max().clip(max=0.999)))
+    spectrum = np.linalg.eigvalsh(products * np.outer(roots, roots)).clip(0) * (row_error / seen)
+    spectrum[-1] += row_error * giants
+
+    # One rare row or unit moves a small sample further than the normal law allows.
+    row_jump = (source * slot_errors**1.5).sum() * math.sqrt(len(source)) / row_error
+    third = (pulls / draw.probabilities) @ unit_errors**1.5
+    jump = max(
+        third / max(pulls @ unit_errors, 1e-300),
+        row_jump * (draw.shares / draw.probabilities[draw.units]).max(),
+        row_jump * draw.giants.max(initial=0) / draw.fraction,
+    )
+    limit = (math.sqrt(chi_square_sum_quantile(spectrum)) + jump * (_SIGMAS**2 - 1) / 6) ** 2
+    return Scores.single(value, float(random), limit)
+
+
+def chi_square_sum_quantile(weights: Array, tail: float = FALSE_ALARM_RATE) -> float:
+    """What a weighted sum of chi-squares exceeds with chance `tail`, by the saddlepoint."""
+    top = weights.max()
+    if top <= 0:
+        return 0.0
+    scaled = weights / top
+    tilts = 0.5 * special.expit(np.linspace(-3, 5, 160))
+    shrink = 1 - 2 * np.outer(tilts, scaled)
+    sums = (scaled / shrink).sum(axis=1)
+    root = np.sqrt(2 * tilts * sums + np.log(shrink).sum(axis=1))
+    score = tilts * np.sqrt(2 * np.square(scaled / shrink).sum(axis=1))
+    sigmas = root + np.log(score / root) / root
+    return float(top * np.interp(-special.ndtri(tail), sigmas, sums))
+
+
+def _unit_products(features: Array, slots: NDArray[np.uint8], draw: Draw) -> Array:
+    """(units, units) Inner products of the errors that each unit would bring."""
+    count, units = len(slots), len(draw.copies)
+    lines = np.arange(count)[:, None]
+    places = ((draw.units * count + lines).ravel(), (lines * SLOTS + slots).ravel())
+    histograms = sparse.csr_array(
+        (np.tile(draw.shares, count), places), shape=(units * count, count * SLOTS)
+    )
+    errors = (histograms @ features.reshape(count * SLOTS, -1)).reshape(units, -1)
+    return errors @ errors.T

@@ -1,0 +1,112 @@
+"""What chance could have done: the units that were drawn, and their probabilities."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcaqs_airflow.core.design import Pilot
+from pcaqs_airflow.core.features import Features
+
+FALSE_ALARM_RATE = 1e-4
+"""What each calibrated metric may refuse of honest random samples, over all its columns."""
+
+_LARGEST_FRACTION = 0.999  # Leaves room for rounding when the sample is the whole source.
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Some units (rows or entities) that stand for all those of the source.
+
+    Attributes:
+        units: (rows,) Each row's unit, numbered from 0 without gaps.
+        shares: (rows,) The share of the source that each row accounts for in its unit.
+        copies: (units,) How many of the source's units each stands for.
+        probabilities: (units,) The chance that each had of being sampled.
+        giants: The shares of entities that are larger than any here.
+        simple: The sample is plain rows, each as likely as any other.
+    """
+
+    features: Features
+    units: NDArray[np.int64]
+    shares: NDArray[np.float64]
+    copies: NDArray[np.float64]
+    probabilities: NDArray[np.float64]
+    giants: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
+    simple: bool = False
+
+    @classmethod
+    def of_rows(
+        cls,
+        features: Features,
+        source_rows: int,
+        probabilities: float | NDArray[np.float64],
+        weights: NDArray[np.float64] | None = None,
+    ) -> Draw:
+        """`features` is a uniform draw from the source, or is made so by `weights`."""
+        rows = len(features)
+        copies = np.ones(rows) if weights is None else weights
+        return cls(
+            features,
+            np.arange(rows),
+            np.full(rows, 1 / source_rows),
+            copies * (source_rows / copies.sum()),
+            np.minimum(np.broadcast_to(probabilities, rows), 1.0),
+            simple=np.ndim(probabilities) == 0,
+        )
+
+    @classmethod
+    def of_entities(
+        cls, pilot: Pilot, source_rows: int, rate: float, largest: NDArray[np.int64] | None = None
+    ) -> Draw:
+        """`largest` has the row counts of the source's largest entities, if they are known."""
+        assert pilot.entities is not None
+        units = np.unique(pilot.entities, return_inverse=True)[1]
+        weights = np.ones(len(units)) if pilot.weights is None else pilot.weights
+        sizes = np.bincount(units, weights)
+        giants = np.empty(0) if largest is None else largest[largest > sizes.max() + 0.5]
+        return cls(
+            pilot.features,
+            units,
+            weights / source_rows,
+            np.full(len(sizes), max((source_rows - giants.sum()) / sizes.sum(), 1.0)),
+            np.full(len(sizes), min(rate, 1.0)),
+            giants / source_rows,
+        )
+
+    @property
+    def sizes(self) -> NDArray[np.float64]:
+        """(units,) Each one's share of the source."""
+        return np.bincount(self.units, self.shares).astype(np.float64)
+
+    @property
+    def fraction(self) -> float:
+        """The sampling fraction for the finite-population correction: the least of any unit."""
+        return min(float(self.probabilities.min()), _LARGEST_FRACTION)
+
+    @property
+    def effective_units(self) -> float:
+        """Kish's size: the equally weighted units that would carry as much information."""
+        unseen = np.square(self.giants).sum() / self.fraction
+        return float(1 / (self.copies @ (self.sizes**2 / self.probabilities) + unseen))
+
+    def thin(self, count: int, interest: NDArray[np.floating] | float = 1.0) -> Draw:
+        """Keep about `count` units, favouring those that would move a sample most."""
+        if len(self.copies) <= count:
+            return self
+        mass = self.copies * self.sizes
+        pull = mass * np.bincount(self.units, self.shares * interest) / self.probabilities
+        chances = mass / mass.sum() + (pull / pull.sum() if pull.any() else mass / mass.sum())
+        chances = np.minimum(chances * count / 2, 1)
+        kept = np.random.default_rng(0).random(len(chances)) < chances
+        rows = np.flatnonzero(kept[self.units])
+        return replace(
+            self,
+            features=self.features.take(rows),
+            units=(np.cumsum(kept) - 1)[self.units[rows]],
+            shares=self.shares[rows],
+            copies=(self.copies / chances)[kept],
+            probabilities=self.probabilities[kept],
+        )

@@ -1,0 +1,90 @@
+"""How far the share of each cell strays by chance, stated as the size of a plain sample."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcaqs_airflow.core.fidelity.draw import Draw
+from pcaqs_airflow.core.fidelity.probes import Probes
+
+Array = NDArray[np.float64]
+
+_UNITS = 2048
+_UNSEEN_UNITS = 2
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Effective sample sizes, for each column and pair.
+
+    Attributes:
+        usual_rows: (lines,) The size that gives the average error.
+        cell_rows: (lines, width) The size that bounds each cell's tail.
+        line_rows: (lines,) The size that bounds any contrast between a line's cells.
+        fraction: The sampling fraction.
+    """
+
+    usual_rows: Array
+    cell_rows: Array
+    line_rows: Array
+    fraction: float
+
+
+def cell_noise(shares: Array, probes: Probes, draw: Draw) -> Noise:
+    """`shares` are the source's, of shape (lines, width)."""
+    if draw.simple:
+        rows = np.full(shares.shape, draw.effective_units)
+        return Noise(rows[:, 0], rows, rows[:, 0], draw.fraction)
+    spread = _Spread(draw)
+    cells = probes.cells(spread.draw.features)
+    usual, by_cell, by_line = zip(*map(spread.of_line, cells, shares), strict=True)
+    return Noise(1 / np.array(usual), 1 / np.array(by_cell), 1 / np.array(by_line), draw.fraction)
+
+
+class _Spread:
+    """Design effects, as variances of a share over p(1 - p). A plain sample has 1 / rows."""
+
+    def __init__(self, whole: Draw) -> None:
+        self.draw = draw = whole.thin(_UNITS)
+        self.sizes = draw.sizes
+        self.fraction = float(whole.probabilities.min())
+        jumps = whole.sizes / whole.probabilities
+        self.largest_jump = max(jumps.max(), whole.giants.max(initial=0) / self.fraction)
+        self.row_mass = draw.copies[draw.units] * draw.shares
+        # A cell may hold a few units that the draw missed. Suppose that they are large.
+        self.unseen_mass = 0.0 if draw.copies.max() < 1.001 else _UNSEEN_UNITS / len(draw.copies)
+        self.unseen_jump = jumps.max()
+
+    def of_line(self, cells: NDArray[np.uint8], shares: Array) -> tuple[float, Array, float]:
+        draw, held = self.draw, shares > 0
+        by_cell = np.full(len(shares), self.largest_jump)
+        if held.sum() < 2:
+            return self.largest_jump, by_cell, self.largest_jump
+        p, cells = shares[held], np.maximum(np.cumsum(held) - 1, 0)[cells]
+        size = len(self.sizes) * len(p)
+        errors = np.bincount(draw.units * len(p) + cells, draw.shares, size).reshape(-1, len(p))
+        errors = errors - np.outer(self.sizes, p)
+        pulls = draw.copies / draw.probabilities
+        covariance = (errors.T * pulls) @ errors
+        seen = np.bincount(cells, self.row_mass, len(p))
+        plain = seen * (1 - p) ** 2 + (self.row_mass.sum() - seen) * p**2
+
+        giants = np.minimum(draw.giants[:, None], p)
+        unseen = np.minimum(self.unseen_mass, p)
+        unseen_jump = np.minimum(self.unseen_jump, p / self.fraction)
+        second = np.diag(covariance) + unseen * unseen_jump + (giants**2).sum(0) / self.fraction
+        third = (pulls / draw.probabilities) @ (np.abs(errors) * errors**2)
+        third += unseen * unseen_jump**2 + (giants**3).sum(0) / self.fraction**2
+        variance = second / (plain + unseen)
+        # Units of uneven size or weight skew a share more than a binomial of this variance.
+        skew = np.maximum(third / np.maximum(second, 1e-300) - variance, 0)
+        cautious = (np.sqrt(variance) + skew / np.sqrt(p * (1 - p))) ** 2
+        usual = max(np.trace(covariance) / plain.sum(), 1e-3 * float(p @ cautious), 1e-300)
+        by_cell[held] = np.minimum(np.maximum(cautious, usual), self.largest_jump)
+
+        scale = np.sqrt(np.maximum(seen, p))
+        strongest = np.linalg.eigvalsh(covariance / np.outer(scale, scale))[-1]
+        return usual, by_cell, min(max(strongest, float(shares @ by_cell)), self.largest_jump)

@@ -1,0 +1,73 @@
+"""A table as the metrics see it: a summary of all its rows, and a bounded draw of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcaqs_airflow.core.features import Features
+from pcaqs_airflow.core.fidelity.probes import Probes
+from pcaqs_airflow.core.fidelity.summary import Summary, summarise
+
+Array = NDArray[np.float64]
+
+_NEGLIGIBLE_VARIANCE = 1e-5  # Of the largest. The products are summed in single precision.
+
+
+@dataclass(frozen=True)
+class View:
+    probes: Probes
+    summary: Summary
+    features: Features
+    weights: Array | None = None
+
+    @classmethod
+    def of(cls, features: Features, probes: Probes, weights: Array | None = None) -> View:
+        """The view of a table that is all in `features`."""
+        return cls(probes, summarise(features, probes, weights), features, weights)
+
+    def weights_at(self, rows: NDArray[np.integer] | slice) -> Array:
+        return (np.ones(len(self.features)) if self.weights is None else self.weights)[rows]
+
+    @property
+    def mean(self) -> Array:
+        return self.summary.sums / self.summary.weight
+
+    @cached_property
+    def covariance(self) -> Array:
+        """Of all the rows; of the drawn ones if the table is too wide for the summary's."""
+        if self.summary.products.size:
+            return self.summary.products / self.summary.weight - np.outer(self.mean, self.mean)
+        return np.cov(self.probes.space.points(self.features), aweights=self.weights, bias=True)
+
+    @cached_property
+    def whitening(self) -> Array:
+        """(rank, dimensions) Maps to unit variance, without the directions that have none."""
+        variances, axes = np.linalg.eigh(self.covariance)
+        kept = variances > _NEGLIGIBLE_VARIANCE * max(variances[-1], 0)
+        return axes.T[kept] / np.sqrt(variances[kept])[:, None]
+
+    def quantiles(self, column: int, levels: Array) -> Array:
+        """Of a number column's present values. NaN if it has none.
+
+        The summary's counts find each quantile's cell, and the drawn rows its place in the cell.
+        """
+        values = self.features.numbers[column]
+        present = ~np.isnan(values)
+        if not present.any():
+            return np.full(len(levels), np.nan)
+        if self.weights is None:
+            ordered, running = np.sort(values[present]), np.arange(present.sum() + 1.0)
+        else:
+            order = np.argsort(values[present])
+            ordered = values[present][order]
+            running = np.r_[0, np.cumsum(self.weights[present][order])]
+        edges = self.probes.edges[column]
+        drawn = running[np.r_[0, np.searchsorted(ordered, edges), len(ordered)]]
+        counted = np.r_[0, np.cumsum(self.summary.cells[column, 1 : len(edges) + 2])]
+        targets = np.interp(levels * counted[-1] * (1 - 1e-12), counted, drawn)
+        places = (np.searchsorted(running, targets) - 1).clip(0, len(ordered) - 1)
+        return ordered[places].astype(np.float64)

@@ -1,0 +1,152 @@
+"""Run a suite through a GX checkpoint, and keep nothing of its result that came from a row."""
+
+from __future__ import annotations
+
+import logging
+import math
+import re
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import great_expectations as gx
+import pandas as pd
+from great_expectations.data_context.data_context.context_factory import project_manager
+from great_expectations.data_context.types.base import ProgressBarsConfig
+from great_expectations.exceptions import DataContextRequiredError
+from great_expectations.expectations.expectation import Expectation
+
+from pcaqs_airflow.gate.expectations import SampleExpectation
+
+_NAME = "pcaqs_gate"
+_PLACE = "pcaqs_place"
+_COUNTS = re.compile(r"(element|missing|unexpected)_(count|percent)(_total|_nonmissing)?")
+# These observe a count, a name or a type. A minimum, a median or a set is a row's own value.
+_SAFE_OBSERVATIONS = re.compile(
+    r"expect_table_|expect_column_(proportion_of_|unique_value_count_|mean_|stdev_|sum_"
+    r"|kl_divergence_|values_to_be_(of_type|in_type_list))"
+)
+_ERROR_TYPE = re.compile(r"^([\w.]+(?:Error|Exception))\b", re.MULTILINE)
+_ONE_AT_A_TIME = threading.RLock()
+
+
+@dataclass(frozen=True)
+class CheckpointResult:
+    """The suite and its result in GX's JSON forms. `results` is in the suite's order."""
+
+    success: bool
+    suite: dict[str, Any]
+    results: list[dict[str, Any]]
+
+    def to_json_dict(self) -> dict[str, Any]:
+        passed, count = sum(result["success"] for result in self.results), len(self.results)
+        return {
+            "success": self.success,
+            "suite_name": _NAME,
+            "results": self.results,
+            "statistics": {
+                "evaluated_expectations": count,
+                "successful_expectations": passed,
+                "unsuccessful_expectations": count - passed,
+                "success_percent": 100 * passed / max(count, 1),
+            },
+        }
+
+
+def run_checkpoint(expectations: Sequence[Expectation], frame: pd.DataFrame) -> CheckpointResult:
+    """Succeed only if there are expectations, and every one was evaluated and succeeded."""
+    numbered = [
+        expectation.copy(update={"id": None, "meta": {**(expectation.meta or {}), _PLACE: place}})
+        for place, expectation in enumerate(expectations)
+    ]
+    with _private_context() as context:
+        asset = context.data_sources.add_pandas(_NAME).add_dataframe_asset("sample")
+        definition = gx.ValidationDefinition(
+            name=_NAME,
+            data=asset.add_batch_definition_whole_dataframe("sample"),
+            suite=context.suites.add(gx.ExpectationSuite(_NAME, expectations=numbered)),
+        )
+        checkpoint = gx.Checkpoint(
+            name=_NAME,
+            validation_definitions=[context.validation_definitions.add(definition)],
+            result_format="BASIC",
+        )
+        outcome = context.checkpoints.add(checkpoint).run(batch_parameters={"dataframe": frame})
+    [validation] = outcome.run_results.values()
+    by_place = {found.expectation_config.meta[_PLACE]: found for found in validation.results}
+    configurations = [_configuration(expectation) for expectation in expectations]
+    results = [
+        _stripped(expectation, configuration, by_place.get(place))
+        for place, (expectation, configuration) in enumerate(
+            zip(expectations, configurations, strict=True)
+        )
+    ]
+    success = bool(outcome.success and results and all(result["success"] for result in results))
+    meta = {"great_expectations_version": gx.__version__}
+    suite = {"name": _NAME, "expectations": configurations, "meta": meta}
+    return CheckpointResult(success, suite, results)
+
+
+@contextmanager
+def _private_context() -> Iterator[Any]:
+    """GX has one current context in a process, so put the user's back afterwards.
+
+    Its logs and warnings quote the values that a metric failed on, so they are silenced.
+    """
+    logger = logging.getLogger("great_expectations")
+    with _ONE_AT_A_TIME, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            previous = project_manager._project
+        except DataContextRequiredError:
+            previous = None
+        level = logger.level
+        logger.setLevel(logging.CRITICAL + 1)
+        try:
+            context = gx.get_context(mode="ephemeral")
+            context.variables.progress_bars = ProgressBarsConfig(globally=False)
+            yield context
+        finally:
+            logger.setLevel(level)
+            project_manager.set_project(previous)
+
+
+def _configuration(expectation: Expectation) -> dict[str, Any]:
+    return {k: v for k, v in expectation.configuration.to_json_dict().items() if k != "id"}
+
+
+def _stripped(
+    expectation: Expectation, configuration: dict[str, Any], found: Any
+) -> dict[str, Any]:
+    result = (found.to_json_dict().get("result") or {}) if found is not None else {}
+    if not isinstance(expectation, SampleExpectation):
+        safe = _SAFE_OBSERVATIONS.match(expectation.expectation_type)
+        result = {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value
+            for key, value in result.items()
+            if _COUNTS.fullmatch(key) or (safe and key == "observed_value")
+        }
+    error = "NotEvaluated" if found is None else _error_type(found.exception_info)
+    return {
+        "success": error is None and bool(found.success),
+        "expectation_config": configuration,
+        "result": result,
+        "exception_info": {
+            "raised_exception": error is not None,
+            "exception_message": error,
+            "exception_traceback": None,
+        },
+    }
+
+
+def _error_type(info: Any) -> str | None:
+    """The class of the first exception, without its message, which may quote a value."""
+    entries = [info] if not info or "raised_exception" in info else list(info.values())
+    for entry in entries:
+        if entry and entry["raised_exception"]:
+            named = _ERROR_TYPE.search(entry["exception_traceback"] or "")
+            return named[1].rpartition(".")[2] if named else "Exception"
+    return None

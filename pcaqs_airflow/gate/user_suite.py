@@ -1,0 +1,129 @@
+"""The user's own expectations, and the columns of the sample that they need."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+from great_expectations.exceptions import GreatExpectationsError
+from great_expectations.expectations.expectation import Expectation
+from great_expectations.expectations.expectation_configuration import ExpectationConfiguration
+from great_expectations.expectations.registry import list_registered_expectation_implementations
+
+from pcaqs_airflow.errors import SettingsError
+from pcaqs_airflow.gate.expectations import SampleExpectation
+from pcaqs_airflow.settings import Settings
+from pcaqs_airflow.storage import Connections, locate
+from pcaqs_airflow.tables.table import Table, row_count
+
+_NAMES_ONLY = (
+    "expect_column_to_exist",
+    "expect_table_column_count_to_",
+    "expect_table_columns_to_match_",
+    "expect_table_row_count_to_",
+)
+_COLUMN_ARGUMENTS = ("column", "column_A", "column_B", "column_list")
+_DESCRIPTIVE_KEYS = ("meta", "notes", "description", "severity")
+
+
+def user_expectations(settings: Settings, connections: Connections) -> list[Expectation]:
+    """GX drops what it cannot load and passes an empty suite, so each is built here, or refused."""
+    if settings.suite is None:
+        return []
+    listed: Any = settings.suite
+    if isinstance(listed, str):
+        listed = _read(listed, connections)
+    if not listed:
+        raise SettingsError("The suite has no expectations. Add one, or leave suite unset.")
+    return [_build(entry, place) for place, entry in enumerate(listed, start=1)]
+
+
+def needed_frame(expectations: Sequence[Expectation], sample: Table) -> pd.DataFrame:
+    """Every row of the columns that `expectations` read."""
+    names, wanted = sample.schema.names, set()
+    for expectation in expectations:
+        wanted |= _needs(expectation, names)
+    read = [name for name in names if name in wanted]
+    columns = {}
+    if read:
+        pieces = [chunk.data for shard in sample.shards(read) for chunk in shard]
+        data = pa.concat_tables(pieces) if pieces else sample.schema.empty_table()
+        columns = {name: data[name].to_pandas() for name in read}
+    if any(expectation.expectation_type.startswith(_NAMES_ONLY) for expectation in expectations):
+        blank = pd.Series(pd.arrays.ArrowExtensionArray(pa.nulls(row_count(sample))))
+        columns = {name: columns.get(name, blank) for name in names}
+    return pd.DataFrame(columns, copy=False)
+
+
+def named_columns(arguments: Mapping[str, Any]) -> list[str]:
+    """The columns that an expectation's arguments make it about."""
+    found = [arguments[key] for key in _COLUMN_ARGUMENTS if arguments.get(key) is not None]
+    return [name for entry in found for name in ([entry] if isinstance(entry, str) else entry)]
+
+
+def _needs(expectation: Expectation, names: Sequence[str]) -> set[str]:
+    arguments = expectation.configuration.to_json_dict()["kwargs"]
+    assert isinstance(arguments, dict)
+    needs = set(named_columns(arguments))
+    if expectation.expectation_type.startswith(_NAMES_ONLY):
+        needs = set()
+    elif not needs or isinstance(expectation, SampleExpectation):
+        return set(names)
+    # A condition can be any pandas expression, so take each column whose name occurs in it.
+    texts = list(_texts(arguments.get("row_condition")))
+    return needs | {name for name in names if any(name in text for text in texts)}
+
+
+def _texts(tree: Any) -> Iterator[str]:
+    if isinstance(tree, str):
+        yield tree
+    elif isinstance(tree, dict | list):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from _texts(item)
+
+
+def _read(uri: str, connections: Connections) -> Any:
+    places = [locate(uri, connections)]
+    if places[0].is_local and "://" not in uri and not Path(uri).expanduser().is_absolute():
+        home = Path(os.environ.get("AIRFLOW_HOME", "~/airflow"))
+        places.append(locate(str(home / uri), connections))
+    place = next((place for place in places if place.info()), None)
+    if place is None:
+        raise SettingsError(
+            f"There is no suite at {' or '.join(map(str, places))}. Check the path."
+        )
+    try:
+        document = json.loads(place.read_bytes())
+        return list(document["expectations"] if isinstance(document, dict) else document)
+    except (ValueError, KeyError, TypeError, IsADirectoryError):
+        raise SettingsError(
+            f'{place} is not a GX suite. It must be JSON with a list of "expectations".'
+        ) from None
+
+
+def _build(entry: Any, place: int) -> Expectation:
+    kind = entry.get("type", entry.get("expectation_type")) if isinstance(entry, dict) else None
+    known = list_registered_expectation_implementations()
+    if kind not in known:
+        close = difflib.get_close_matches(str(kind), known, n=1)
+        remedy = f"Did you mean {close[0]!r}? " if close else ""
+        raise SettingsError(
+            f"Expectation {place} of the suite has the unknown type {kind!r}. {remedy}"
+            "A custom expectation must be imported before the gate runs."
+        )
+    described = {key: entry[key] for key in _DESCRIPTIVE_KEYS if entry.get(key)}
+    try:
+        arguments = {key: v for key, v in entry.get("kwargs", {}).items() if key != "batch_id"}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            return ExpectationConfiguration(str(kind), arguments, **described).to_domain_obj()
+    except (GreatExpectationsError, ValueError, TypeError, AttributeError) as error:
+        cause = " ".join(str(error).split())
+        raise SettingsError(f"Expectation {place} ({kind}) is not valid: {cause}") from None
