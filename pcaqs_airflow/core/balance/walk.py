@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from pcaqs_airflow.core.balance.balancer import LEADING, RANK_REACH, RANKS, Balancer
+from pcaqs_airflow.core.balance.balancer import LEADING, RANKS, Balancer
 from pcaqs_airflow.core.balance.encoding import Encoded
 from pcaqs_airflow.core.jit import kernel
 
@@ -16,6 +16,9 @@ _SLAB = 1024  # Rows gathered at a time, to stay in the processor's cache. Even.
 _JITTER = 0.1  # Breaks ties, and sends each seed down another path.
 # Multiplying a point by each of these rotations of itself gives every product of two axes.
 _LAGS = LEADING // 2 + 1
+# The walk has no distance terms, so covariances and ranks must carry their part as well.
+_COVARIANCE_BOOST = np.float32(6)
+_RANK_BOOST = np.float32(6)
 
 
 def halve_by_walk(
@@ -45,8 +48,8 @@ def halve_by_walk(
             *encoded.take(rows[start : start + _SLAB]),
             *imbalance,
             balancer.mean_weight,
-            balancer.covariance_weight * np.float32(2),
-            balancer.rank_weight * np.float32(RANK_REACH),
+            balancer.covariance_weight * _COVARIANCE_BOOST,
+            balancer.rank_weight * _RANK_BOOST,
             balancer.label_weights,
             detailed,
             jitter[start // 2 :],
