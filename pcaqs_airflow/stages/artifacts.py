@@ -28,8 +28,8 @@ PARTS = "parts"
 
 # Every name that any stage writes in its folder. Pruning deletes nothing else.
 WRITTEN = (
-    r"(pin|survey|reused-grid|grid|strata|reference|design)\.npz|schema\.arrows|report\.html"
-    r"|(manifest|classes|report|suite|result)\.json"
+    r"(pin|survey|reused-grid|grid|strata|reference|design|profile)\.npz|schema\.arrows"
+    r"|report\.html|(manifest|classes|report|suite|result)\.json"
     r"|(extract|strata|keys|entities|entity-draw|survivors|parts)/.+\.(parquet|npz|bin|arrows)"
 )
 
