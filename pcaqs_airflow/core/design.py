@@ -38,6 +38,8 @@ class Design:
         entities: With `group_by`, the entities kept. `source_entities` counts them all.
         notes: Sentences for the report, such as that a class has no row.
         fitting_settings: With the ceil rule, settings that would keep about the asked rate.
+        largest_entities: With `group_by`, the rows of each of the source's largest entities,
+            which the pilot may have missed.
     """
 
     rows: int
@@ -48,3 +50,4 @@ class Design:
     source_entities: int | None = None
     notes: tuple[str, ...] = ()
     fitting_settings: str | None = None
+    largest_entities: NDArray[np.int64] | None = None

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pcaqs_airflow.core.design import Design
 from pcaqs_airflow.core.features import Features
-from pcaqs_airflow.core.fidelity.comparison import Comparison
+from pcaqs_airflow.core.fidelity.comparison import Chance, Comparison
 from pcaqs_airflow.core.fidelity.draw import Draw
 from pcaqs_airflow.core.fidelity.view import View
 from pcaqs_airflow.core.randomness import stream
@@ -104,10 +104,10 @@ def compare_views(
     elif pilot.entities is not None:
         if design and design.entities and design.source_entities:
             rate = design.entities / design.source_entities
-        draw = Draw.of_entities(pilot, total, rate)
+        draw = Draw.of_entities(pilot, total, rate, design.largest_entities if design else None)
     else:
         draw = Draw.of_rows(pilot.features, total, rate)
-    return Comparison(source, sample, draw), notes
+    return Comparison(Chance(source, draw), sample), notes
 
 
 def _completed(sample: View, absent: Features, weight: float) -> View:

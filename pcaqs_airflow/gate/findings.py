@@ -144,7 +144,8 @@ def _columns(examination: Examination, name: str, line: int) -> list[str]:
     columns = reference.encoding.columns
     if name == "dependence":
         return [columns[index].label for index in reference.probes.pairs[line]]
-    return [columns[line].label] if name in ("kl", "js", "share", "shift") else []
+    single = name in ("kl", "js", "share", "shift") and line < len(columns)
+    return [columns[line].label] if single else []
 
 
 def _reason(examination: Examination, name: str, scores: Scores, line: int) -> str:
@@ -163,7 +164,9 @@ def _cell_sentence(examination: Examination, line: int, cell: int) -> str:
     assert examination.comparison
     histograms = examination.comparison.histograms
     source, sample = histograms.source[line], histograms.sample[line, cell]
-    if cell == NULL_CODE:
+    if line == examination.reference.probes.columns:
+        what = f"Rows {'with' if cell == NULL_CODE else 'without'} missing values are"
+    elif cell == NULL_CODE:
         what = "Nulls are"
     elif not source[cell]:
         what = "Values that the source lacks are"

@@ -39,7 +39,7 @@ def column_reports(
     assert comparison
     strains = np.zeros(reference.probes.columns)
     for name in checks.keys() & {"kl", "js", "share", "shift", "dependence"}:
-        found = comparison.scores(name, checks[name]).strains
+        found = comparison.scores(name, checks[name]).strains[: len(strains)]
         if name == "dependence":
             np.maximum.at(strains, reference.probes.pairs, found[:, None])
         else:

@@ -148,7 +148,7 @@ def _caveats(examination: Examination) -> list[str]:
     if examination.comparison is None:
         return []
     notes, space = [], examination.reference.probes.space
-    units = examination.comparison.draw.effective_units
+    units = examination.comparison.chance.draw.effective_units
     if units < _WEAK_UNITS and examination.rows < examination.reference.rows:
         notes.append(
             f"The evidence is weak: the sample tells about as much as {max(units, 1):.0f} "

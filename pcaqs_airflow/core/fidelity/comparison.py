@@ -8,18 +8,64 @@ from functools import cached_property
 
 from pcaqs_airflow.core.fidelity import columns, distances
 from pcaqs_airflow.core.fidelity.columns import ROUNDING, Histograms, Scores
+from pcaqs_airflow.core.fidelity.distances import Distance
 from pcaqs_airflow.core.fidelity.draw import Draw
 from pcaqs_airflow.core.fidelity.geometry import MEASURES
-from pcaqs_airflow.core.fidelity.noise import cell_noise
+from pcaqs_airflow.core.fidelity.noise import Noise, cell_noise
 from pcaqs_airflow.core.fidelity.view import View
+
+CALIBRATED = ("kl", "share", "shift", "dependence", "energy", "mmd")
+
+_BY_LINE = {
+    "kl": columns.kl,
+    "js": columns.js,
+    "share": columns.least_likely_gaps,
+    "dependence": columns.least_likely_gaps,
+    "shift": columns.shifts,
+}
+
+Key = tuple[str, float | None]
+
+
+@dataclass(frozen=True)
+class Chance:
+    """How honest samples of one source and design vary. It does not depend on their values."""
+
+    source: View
+    draw: Draw
+    _distances: dict[Key, Distance] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def noise(self) -> Noise:
+        return cell_noise(self.source.summary.cell_shares, self.source.probes, self.draw)
+
+    def distance(self, metric: str, gamma: float | None) -> Distance:
+        if (metric, gamma) not in self._distances:
+            probes, shares = self.source.probes, self.source.summary.slot_shares
+            lines = probes.projections
+            features = (
+                distances.energy_features(lines)
+                if metric == "energy"
+                else distances.mmd_features(lines, gamma or lines.gamma)
+            )
+            calibrated = distances.calibrate(features, shares, probes, self._influential)
+            self._distances[metric, gamma] = calibrated
+        return self._distances[metric, gamma]
+
+    @cached_property
+    def _influential(self) -> Draw:
+        return distances.influential(self.draw, self.source.probes)
 
 
 @dataclass(frozen=True)
 class Comparison:
-    source: View
+    chance: Chance
     sample: View
-    draw: Draw
-    _known: dict[tuple[str, float | None], Scores] = field(default_factory=dict, repr=False)
+    _known: dict[Key, Scores] = field(default_factory=dict, repr=False)
+
+    @property
+    def source(self) -> View:
+        return self.chance.source
 
     def scores(self, metric: str, limit: float | None = None, gamma: float | None = None) -> Scores:
         """Against `limit`, or else the calibrated limits. `gamma` is the MMD kernel's."""
@@ -32,36 +78,27 @@ class Comparison:
 
     @cached_property
     def histograms(self) -> Histograms:
-        summary = self.source.summary
-        noise = cell_noise(summary.cell_shares, self.source.probes, self.draw)
-        return Histograms(summary.cell_shares, self.sample.summary.cell_shares, summary.rows, noise)
+        source, sample = self.source.summary, self.sample.summary
+        return Histograms(source.cell_shares, sample.cell_shares, source.rows, self.chance.noise)
 
     def _lines(self, metric: str) -> Histograms:
         probes = self.source.probes
         if metric == "dependence":
-            return self.histograms[probes.columns :]
-        return self.histograms[: len(probes.edges) if metric == "shift" else probes.columns]
+            return self.histograms[probes.columns + 1 :]
+        if metric == "shift":
+            return self.histograms[: len(probes.edges)]
+        return self.histograms[: probes.columns + (metric == "share")]
 
     def _compute(self, metric: str, gamma: float | None) -> Scores:
         if metric in _BY_LINE:
             return _BY_LINE[metric](self._lines(metric))
         if metric == "composite":
             return self._composite(gamma)
-        probes = self.source.probes
-        if not probes.space.dimensions:
+        if not self.source.probes.space.dimensions:
             return Scores.single(0.0, 0.0, math.inf if metric in MEASURES else 0.0)
         if metric in MEASURES:
             return MEASURES[metric].score(self.source, self.sample, self._variance)
-        if metric == "energy":
-            features = distances.energy_features(probes.projections)
-        else:
-            features = distances.mmd_features(probes.projections, gamma or probes.projections.gamma)
-        shares = (self.source.summary.slot_shares, self.sample.summary.slot_shares)
-        return distances.distance(features, *shares, probes, self._influential)
-
-    @cached_property
-    def _influential(self) -> Draw:
-        return distances.influential(self.draw, self.source.probes)
+        return self.chance.distance(metric, gamma).score(self.sample.summary.slot_shares)
 
     @property
     def _variance(self) -> float:
@@ -76,12 +113,3 @@ class Comparison:
             scores = self.scores(metric, gamma=gamma)
             ratios.append((scores.values.sum() / (scores.random.sum() + ROUNDING)) ** power)
         return Scores.single(sum(ratios) / len(ratios), 1.0)
-
-
-_BY_LINE = {
-    "kl": columns.kl,
-    "js": columns.js,
-    "share": columns.least_likely_gaps,
-    "dependence": columns.least_likely_gaps,
-    "shift": columns.shifts,
-}

@@ -8,6 +8,7 @@ chi-squares, whose weights are the eigenvalues of the features' covariance.
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,19 +50,35 @@ def mmd_features(projections: Projections, gamma: float) -> Array:
     return np.concatenate([np.cos(phases), np.sin(phases)], axis=2) / np.sqrt(levels.size)
 
 
+@dataclass(frozen=True)
+class Distance:
+    """One distance from one source, with what chance scores under one design.
+
+    Attributes:
+        features: (projections, SLOTS, features) Centred on the source's means.
+    """
+
+    features: Array
+    random: float
+    limit: float
+
+    def score(self, slot_shares: Array) -> Scores:
+        value = float(np.square(slot_shares[:, None, :] @ self.features).sum())
+        return Scores.single(value, self.random, self.limit)
+
+
 def influential(draw: Draw, probes: Probes) -> Draw:
-    """Few enough units for `distance`, and among them the ones that lie far out."""
+    """Few enough units for `calibrate`, and among them the ones that lie far out."""
     return draw.thin(_UNITS, np.linalg.norm(probes.space.points(draw.features), axis=0))
 
 
-def distance(features: Array, source: Array, sample: Array, probes: Probes, draw: Draw) -> Scores:
-    """Score `sample` against `source`, which are slot shares, under `features`."""
+def calibrate(features: Array, source: Array, probes: Probes, draw: Draw) -> Distance:
+    """`source` has the source's slot shares."""
     features = features - source[:, None, :] @ features
-    value = float(np.square(sample[:, None, :] @ features).sum())
     slot_errors = np.einsum("psf,psf->ps", features, features)
     row_error = float((source * slot_errors).sum())
     if row_error < 1e-20:
-        return Scores.single(value, 0.0, 0.0)
+        return Distance(features, 0.0, 0.0)
 
     slots = probes.projections.slots(probes.space.points(draw.features))
     products = _unit_products(features, slots, draw)
@@ -73,7 +90,9 @@ def distance(features: Array, source: Array, sample: Array, probes: Probes, draw
     pulls = draw.copies / draw.probabilities
     left_out = 1 - draw.probabilities
     giants = np.square(draw.giants).sum() * (1 / draw.fraction - 1)
-    random = row_error * ((pulls * left_out) @ unit_errors / seen + giants)
+    partial = (draw.thinning * left_out[draw.units]) @ seen_errors
+    variance = ((pulls * left_out) @ unit_errors - partial) / seen
+    random = row_error * (max(variance, draw.least_variance * left_out.min()) + giants)
     roots = np.sqrt(pulls * np.maximum(left_out, 1 - draw.probabilities.max().clip(max=0.999)))
     spectrum = np.linalg.eigvalsh(products * np.outer(roots, roots)).clip(0) * (row_error / seen)
     spectrum[-1] += row_error * giants
@@ -87,7 +106,7 @@ def distance(features: Array, source: Array, sample: Array, probes: Probes, draw
         row_jump * draw.giants.max(initial=0) / draw.fraction,
     )
     limit = (math.sqrt(chi_square_sum_quantile(spectrum)) + jump * (_SIGMAS**2 - 1) / 6) ** 2
-    return Scores.single(value, float(random), limit)
+    return Distance(features, float(random), limit)
 
 
 def chi_square_sum_quantile(weights: Array, tail: float = FALSE_ALARM_RATE) -> float:

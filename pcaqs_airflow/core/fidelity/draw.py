@@ -25,6 +25,7 @@ class Draw:
         shares: (rows,) The share of the source that each row accounts for in its unit.
         copies: (units,) How many of the source's units each stands for.
         probabilities: (units,) The chance that each had of being sampled.
+        row_share: One over the source's rows.
         giants: The shares of entities that are larger than any here.
         simple: The sample is plain rows, each as likely as any other.
     """
@@ -34,6 +35,7 @@ class Draw:
     shares: NDArray[np.float64]
     copies: NDArray[np.float64]
     probabilities: NDArray[np.float64]
+    row_share: float
     giants: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
     simple: bool = False
 
@@ -54,6 +56,7 @@ class Draw:
             np.full(rows, 1 / source_rows),
             copies * (source_rows / copies.sum()),
             np.minimum(np.broadcast_to(probabilities, rows), 1.0),
+            1 / source_rows,
             simple=np.ndim(probabilities) == 0,
         )
 
@@ -73,6 +76,7 @@ class Draw:
             weights / source_rows,
             np.full(len(sizes), max((source_rows - giants.sum()) / sizes.sum(), 1.0)),
             np.full(len(sizes), min(rate, 1.0)),
+            1 / source_rows,
             giants / source_rows,
         )
 
@@ -85,6 +89,17 @@ class Draw:
     def fraction(self) -> float:
         """The sampling fraction for the finite-population correction: the least of any unit."""
         return min(float(self.probabilities.min()), _LARGEST_FRACTION)
+
+    @property
+    def thinning(self) -> NDArray[np.float64]:
+        """(rows,) The variance that each adds by standing for other rows of its entity."""
+        pulls = (self.copies / self.probabilities)[self.units]
+        return pulls * self.shares * (self.shares - self.row_share)
+
+    @property
+    def least_variance(self) -> float:
+        """That of a mean over that of one row, if the rows were drawn singly, at the best rate."""
+        return self.row_share / float(self.probabilities.max())
 
     @property
     def effective_units(self) -> float:

@@ -8,7 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcaqs_airflow.core.features import Features
-from pcaqs_airflow.core.fidelity.probes import CLIP, Probes, Projections, Space, column_cells
+from pcaqs_airflow.core.fidelity.probes import (
+    CLIP,
+    Probes,
+    Projections,
+    Space,
+    column_cells,
+    null_counts,
+)
 
 _STREAM = 0x6A7E  # Keeps these draws apart from the sampler's, which have the same seed.
 _QUANTILE_BINS = 23  # A prime, so that no sampler's bins line up with these.
@@ -31,9 +38,10 @@ def choose_probes(
     edges = _edges(pilot.numbers.take(np.sort(order[:_BIN_ROWS]), axis=1))
     width = max(edges.shape[1] + 2, most_codes)
     some = pilot.take(order[:_SHAPE_ROWS])
-    splits, pairs = _pairs(column_cells(some, edges))
+    cells = column_cells(some, edges)
     space = _space(pilot, identifiers)
-    return Probes(edges, width, splits, pairs, space, _projections(space.points(some), rng))
+    projections = _projections(space.points(some), rng)
+    return Probes(edges, width, *_pairs(cells), int(null_counts(cells).min()), space, projections)
 
 
 def squared_distances(

@@ -18,7 +18,7 @@ _UNSEEN_UNITS = 2
 
 @dataclass(frozen=True)
 class Noise:
-    """Effective sample sizes, for each column and pair.
+    """Effective sample sizes, for each line of the probes.
 
     Attributes:
         usual_rows: (lines,) The size that gives the average error.
@@ -54,6 +54,8 @@ class _Spread:
         jumps = whole.sizes / whole.probabilities
         self.largest_jump = max(jumps.max(), whole.giants.max(initial=0) / self.fraction)
         self.row_mass = draw.copies[draw.units] * draw.shares
+        self.thinning = draw.thinning
+        self.least_variance = draw.least_variance
         # A cell may hold a few units that the draw missed. Suppose that they are large.
         self.unseen_mass = 0.0 if draw.copies.max() < 1.001 else _UNSEEN_UNITS / len(draw.copies)
         self.unseen_jump = jumps.max()
@@ -82,7 +84,9 @@ class _Spread:
         # Units of uneven size or weight skew a share more than a binomial of this variance.
         skew = np.maximum(third / np.maximum(second, 1e-300) - variance, 0)
         cautious = (np.sqrt(variance) + skew / np.sqrt(p * (1 - p))) ** 2
-        usual = max(np.trace(covariance) / plain.sum(), 1e-3 * float(p @ cautious), 1e-300)
+        # An entity that the pilot holds in part varies more than the whole of it would.
+        partial = self.thinning @ (1 - 2 * p[cells] + p @ p)
+        usual = max((np.trace(covariance) - partial) / plain.sum(), self.least_variance)
         by_cell[held] = np.minimum(np.maximum(cautious, usual), self.largest_jump)
 
         scale = np.sqrt(np.maximum(seen, p))

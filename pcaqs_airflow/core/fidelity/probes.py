@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pcaqs_airflow.core.features import Features
+from pcaqs_airflow.core.features import NULL_CODE, Features
 from pcaqs_airflow.core.jit import kernel
 
 CLIP = 16.0
@@ -86,12 +86,14 @@ class Probes:
         width: The most cells that any column has. A category's cell is its code.
         splits: (columns,) A row is high in a column if its cell is above this.
         pairs: (pairs, 2) Columns that go together. A pair's cell is 1 if just one is high.
+        least_nulls: The fewest missing values that a row has. One with more is incomplete.
     """
 
     edges: NDArray[np.float32]
     width: int
     splits: NDArray[np.uint8]
     pairs: NDArray[np.int64]
+    least_nulls: int
     space: Space
     projections: Projections
 
@@ -99,11 +101,17 @@ class Probes:
     def columns(self) -> int:
         return len(self.splits)
 
+    @property
+    def lines(self) -> int:
+        """A line is a column, then whether the row is incomplete (cell 0), then a pair."""
+        return self.columns + 1 + len(self.pairs)
+
     def cells(self, features: Features) -> NDArray[np.uint8]:
-        """(columns + pairs, rows)"""
-        cells = column_cells(features, self.edges, spare=len(self.pairs))
+        """(lines, rows)"""
+        cells = column_cells(features, self.edges, spare=self.lines - self.columns)
+        cells[self.columns] = null_counts(cells[: self.columns]) <= self.least_nulls
         high = cells[: self.columns] > self.splits[:, None]
-        for out, (first, second) in zip(cells[self.columns :], self.pairs, strict=True):
+        for out, (first, second) in zip(cells[self.columns + 1 :], self.pairs, strict=True):
             np.not_equal(high[first], high[second], out=out.view(bool))
         return cells
 
@@ -117,6 +125,13 @@ def column_cells(
     _bin(features.numbers, edges, cells)
     cells[numbers : numbers + categories] = features.codes
     return cells
+
+
+def null_counts(cells: NDArray[np.uint8]) -> NDArray[np.uint16]:
+    counts = np.zeros(cells.shape[1], np.uint16)
+    for column in np.flatnonzero(cells.min(axis=1, initial=1) == NULL_CODE):
+        counts += cells[column] == NULL_CODE
+    return counts
 
 
 @kernel

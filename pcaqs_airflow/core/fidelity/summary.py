@@ -20,7 +20,7 @@ class Summary:
     """Weighted counts and sums. `a + b` summarises the rows of both.
 
     Attributes:
-        cells: (columns + pairs, width) The weight in each cell.
+        cells: (lines, width) The weight in each cell.
         slots: (projections, SLOTS) The weight in each slot.
         sums: (dimensions,) Of the points.
         products: (dimensions, dimensions) Of the points; empty above MOST_PRODUCT_DIMENSIONS.
@@ -50,7 +50,7 @@ def summarise(
 ) -> Summary:
     """Summarise one chunk. Threads may call this at once."""
     given = np.empty(0) if weights is None else np.array(weights, np.float64)
-    cells = np.zeros((probes.columns + len(probes.pairs), probes.width))
+    cells = np.zeros((probes.lines, probes.width))
     _tally(probes.cells(features), given, cells)
 
     dimensions = probes.space.dimensions

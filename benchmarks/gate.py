@@ -1,0 +1,301 @@
+"""Measure the gate: false alarms, faults refused, the accuracy of its gains, and its cost.
+
+    python -m benchmarks.gate [--tables FOLDER] [--trials N] [PART ...]
+
+FOLDER holds Parquet files, one a table. Generated tables are always measured too. Rates come from
+the metrics and limits that the expectations use, without a checkpoint around each sample.
+"""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+import pcaqs_airflow
+from benchmarks.exact import ExactScorer
+from benchmarks.synthetic import synthetic_table
+from pcaqs_airflow.core.design import Design
+from pcaqs_airflow.core.features import Features
+from pcaqs_airflow.core.fidelity.comparison import CALIBRATED, Chance, Comparison
+from pcaqs_airflow.core.fidelity.view import View
+from pcaqs_airflow.engines import ThreadEngine, single_threaded_blas
+from pcaqs_airflow.gate.examination import compare_views
+from pcaqs_airflow.sampling.survey import survey_table
+from pcaqs_airflow.settings import Settings
+from pcaqs_airflow.stages.compare import build_reference
+from pcaqs_airflow.tables.table import MemoryTable
+
+Tables = dict[str, pd.DataFrame]
+Rows = NDArray[np.integer]
+
+FAULT_ROWS = 1000
+SMALL_ROWS = 2000
+EXACT_ROWS = 8192
+
+
+class Bench:
+    """One table's reference, and any number of samples judged against it."""
+
+    def __init__(self, frame: pd.DataFrame, seed: int = 0) -> None:
+        table, settings = MemoryTable(_arrow(frame)), Settings(seed=seed)
+        engine = ThreadEngine(1)
+        survey = survey_table(table, settings, engine)
+        self.reference = build_reference(table, survey, settings, engine)
+        self.features = self.encode(frame)
+        self._chances: dict[int, Chance] = {}
+
+    def encode(self, frame: pd.DataFrame) -> Features:
+        return self.reference.encoding.encode(_arrow(frame))
+
+    def compare(self, sample: Features) -> Comparison:
+        view = View.of(sample, self.reference.probes)
+        if len(sample) not in self._chances:
+            self._chances[len(sample)] = compare_views(self.reference, view)[0].chance
+        return Comparison(self._chances[len(sample)], view)
+
+    def refusals(self, samples: Iterable[Rows]) -> list[list[str]]:
+        return [refused_by(self.compare(self.features.take(rows))) for rows in samples]
+
+
+def refused_by(comparison: Comparison) -> list[str]:
+    return [name for name in CALIBRATED if (comparison.scores(name).strains > 1).any()]
+
+
+def generated_tables() -> Tables:
+    rng = np.random.default_rng(0)
+    normal = rng.normal(size=(100_000, 8)) @ rng.normal(size=(8, 8))
+    wild = normal * np.where(rng.random(normal.shape) < 2e-4, 1e6, 1)
+    identical = normal * (rng.random((len(normal), 1)) < 0.02)
+    tables = {"wild outliers": wild, "98% identical": identical, "lognormal": np.exp(normal)}
+    frames = {name: pd.DataFrame(values).add_prefix("x") for name, values in tables.items()}
+    return {"synthetic": synthetic_table(200_000).to_pandas(), **frames}
+
+
+def false_alarms(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
+    """Honest random samples. The largest size gets a fifth of the trials."""
+    for name, frame in tables.items():
+        bench, rng, row = Bench(frame), np.random.default_rng(1), {}
+        for size, count in ((100, trials), (1000, trials), (50_000, trials // 5)):
+            if size < len(frame):
+                draws = (np.sort(rng.choice(len(frame), size, False)) for _ in range(count))
+                row[f"n={size}"] = _tally(bench.refusals(draws))
+        yield {"table": name, "shape": frame.shape, **row}
+
+
+def default_alarms(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
+    """The product's own samples: many of a cut of each table, and a few of the whole."""
+    for name, whole in tables.items():
+        row, small = {}, _cut(whole, SMALL_ROWS)
+        for frame, sizes, count in ((small, (100, 1000), trials // 10), (whole, (1000,), 2)):
+            bench = Bench(frame)
+            for size in sizes:
+                draws = (_default_rows(frame, size, seed) for seed in range(count))
+                part = "whole" if frame is whole else f"of {SMALL_ROWS}"
+                row[f"n={size} {part}"] = _tally(bench.refusals(draws))
+        yield {"table": name, **row}
+
+
+def design_alarms(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
+    """Honest samples with weights: all of a 2% class, and 1,000 rows of the rest."""
+    for name, whole in tables.items():
+        frame = _cut(whole, 20_000)
+        bench, rng = Bench(frame), np.random.default_rng(2)
+        order = np.argsort(frame[_continuous(frame)[0]].to_numpy(), kind="stable")
+        rest, rare = np.split(order, [len(frame) - len(frame) // 50])
+        chances = np.ones(len(frame))
+        chances[rest] = 1000 / len(rest)
+        design = Design(0, 0, "weight", chances)
+        results, chance = [], None
+        for _ in range(trials // 2):
+            rows = np.r_[rare, rng.choice(rest, 1000, False)]
+            view = View.of(bench.features.take(rows), bench.reference.probes, 1 / chances[rows])
+            chance = chance or compare_views(bench.reference, view, design)[0].chance
+            results.append(refused_by(Comparison(chance, view)))
+        yield {"table": name, "weighted": _tally(results)}
+
+
+@dataclass
+class Faults:
+    """Bad samples of a table that is given a category of 3%, and nulls in 5% of its rows."""
+
+    frame: pd.DataFrame
+    rng: np.random.Generator
+
+    def __post_init__(self) -> None:
+        frame, rng = self.frame.copy(), self.rng
+        self.continuous = _continuous(frame)
+        numbers = frame.select_dtypes("number")
+        self.numbers = list(numbers.columns[numbers.std() > 0])
+        ranks = numbers[self.numbers].head(5000).rank().corr().abs().fillna(0)
+        self.related = (ranks - np.eye(len(ranks))).max().idxmax()
+        shares = np.r_[0.03, np.full(49, 0.97 / 49)]
+        frame["planted"] = rng.choice([f"c{code}" for code in range(50)], len(frame), p=shares)
+        self.holed = rng.random(len(frame)) < 0.05
+        # Scattered over all the columns, unless the table has nulls of its own to hide them.
+        places = self.numbers if frame.notna().all(axis=None) else self.continuous[:1]
+        place = rng.integers(len(places), size=len(frame))
+        for index, column in enumerate(places):
+            frame[column] = frame[column].mask(self.holed & (place == index))
+        self.frame = frame
+
+    def draw(
+        self, allowed: NDArray[np.bool_] | None = None, rows: int = FAULT_ROWS
+    ) -> pd.DataFrame:
+        pool = len(self.frame) if allowed is None else np.flatnonzero(allowed)
+        return self.frame.iloc[self.rng.choice(pool, rows, False)]
+
+    def shifted(self) -> pd.DataFrame:
+        column, sample = self.rng.choice(self.numbers), self.draw()
+        shift = self.rng.choice([-0.3, 0.3]) * self.frame[column].std()
+        return sample.assign(**{column: sample[column] + shift})
+
+    def no_top(self) -> pd.DataFrame:
+        values = self.frame[self.rng.choice(self.continuous)]
+        return self.draw(~(values > values.quantile(0.95)).to_numpy())
+
+    def no_category(self) -> pd.DataFrame:
+        return self.draw((self.frame["planted"] != "c0").to_numpy())
+
+    def no_nulls(self) -> pd.DataFrame:
+        return self.draw(~self.holed)
+
+    def shuffled(self, columns: Iterable[str] | None = None) -> pd.DataFrame:
+        sample = self.draw()
+        moved = {c: sample[c].array[self.rng.permutation(FAULT_ROWS)] for c in columns or sample}
+        return pd.DataFrame({c: moved.get(c, sample[c].array) for c in sample})
+
+    def one_shuffled(self) -> pd.DataFrame:
+        return self.shuffled([self.related])
+
+    def sorted_head(self) -> pd.DataFrame:
+        return self.frame.loc[self.frame[self.rng.choice(self.continuous)].nsmallest(1000).index]
+
+    def repeated(self) -> pd.DataFrame:
+        return self.draw(rows=100).iloc[np.arange(FAULT_ROWS) % 100]
+
+
+FAULTS = (
+    *("shifted", "no_top", "no_category", "no_nulls"),
+    *("shuffled", "one_shuffled", "sorted_head", "repeated"),
+)
+
+
+def detection(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
+    """The bad samples refused, of a tenth of the trials for each fault."""
+    for name, frame in tables.items():
+        faults = Faults(_cut(frame, 100_000), np.random.default_rng(3))
+        bench, row = Bench(faults.frame), {}
+        for fault in FAULTS:
+            samples = (getattr(faults, fault)() for _ in range(trials // 10))
+            refused = [bool(refused_by(bench.compare(bench.encode(bad)))) for bad in samples]
+            row[fault] = f"{sum(refused)}/{len(refused)}"
+        yield {"table": name, **row}
+
+
+def agreement(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
+    """Reported against exact gains at rate 1/16: the mean of |reported / exact - 1| by sample."""
+    for name, whole in tables.items():
+        frame = _cut(whole, EXACT_ROWS).select_dtypes("number").astype(float)
+        frame = frame.drop(columns=["id", "ID"], errors="ignore").loc[:, lambda f: f.std() > 0]
+        exact, size, gaps, gains = ExactScorer(frame), len(frame) // 16, {}, {}
+        for seed in range(max(trials // 250, 1)):
+            bench = Bench(frame, seed)
+            random = np.random.default_rng(seed).choice(len(frame), size, False)
+            for kind, rows in (("random", random), ("default", _default_rows(frame, size, seed))):
+                comparison, errors = bench.compare(bench.features.take(rows)), exact.errors_at(rows)
+                for metric in ("energy", "mmd"):
+                    scores = comparison.scores(metric)
+                    ratio = scores.random[0] / scores.values[0] * errors[metric]
+                    gaps.setdefault(f"{kind} {metric}", []).append(abs(ratio - 1))
+                    gains.setdefault(f"{kind} {metric}", []).append(errors[metric])
+        shown = {key: f"{np.mean(values):.0%}" for key, values in gaps.items()}
+        exact_gains = [round(1 / np.mean(gains[f"default {m}"]), 1) for m in ("energy", "mmd")]
+        yield {"table": name, **shown, "exact gains": " and ".join(map(str, exact_gains))}
+
+
+def cost(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
+    """CPU seconds on 50,000 x 30, against exact energy and MMD on 5,000 of the rows."""
+    from sklearn.metrics.pairwise import euclidean_distances, rbf_kernel
+
+    frame = synthetic_table(50_000).to_pandas().drop(columns=["id", "y"])
+    sample = frame.sample(2500, random_state=0)
+    left, right = frame.sample(5000, random_state=1).to_numpy(), sample.to_numpy()
+
+    def exact() -> list[float]:
+        pairs = ((left, right), (left, left), (right, right))
+        return [f(*pair).mean() for f in (euclidean_distances, rbf_kernel) for pair in pairs]
+
+    def seconds(work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(6):
+            start = time.process_time()
+            work()
+            times.append(time.process_time() - start)
+        return round(float(np.median(times[1:])), 3)
+
+    gate = seconds(lambda: pcaqs_airflow.compare(frame, sample, workers=1))
+    yield {"compare": gate, "scikit-learn": seconds(exact)}
+
+
+def _arrow(frame: pd.DataFrame) -> pa.Table:
+    return pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
+
+
+def _cut(frame: pd.DataFrame, rows: int) -> pd.DataFrame:
+    kept = np.sort(np.random.default_rng(0).permutation(len(frame))[:rows])
+    return frame.iloc[kept].reset_index(drop=True)
+
+
+def _continuous(frame: pd.DataFrame) -> list[str]:
+    """Number columns that are nearly always present, and whose top 5% is not lost in ties."""
+    numbers = frame.select_dtypes("number")
+    top = (numbers > numbers.quantile(0.95)).mean()
+    return list(numbers.columns[(top > 0.047) & (numbers.nunique() > 100)]) or [numbers.columns[0]]
+
+
+def _default_rows(frame: pd.DataFrame, size: int, seed: int) -> Rows:
+    return pcaqs_airflow.sample(frame, rows=size, seed=seed, workers=1).index.to_numpy()
+
+
+def _tally(results: list[list[str]]) -> str:
+    causes = Counter(name for names in results for name in names)
+    listed = f" ({', '.join(causes)})" if causes else ""
+    return f"{sum(map(bool, results))}/{len(results)}{listed}"
+
+
+PARTS = {
+    part.__name__: part
+    for part in (false_alarms, default_alarms, design_alarms, detection, agreement, cost)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Measure the gate's error rates and its cost.")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
+    parser.add_argument("--tables", type=Path, metavar="FOLDER")
+    parser.add_argument("--trials", type=int, default=1000)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"{unknown.pop()!r} is not a part")
+    files = sorted(arguments.tables.glob("*.parquet")) if arguments.tables else []
+    tables = {file.stem: pd.read_parquet(file) for file in files} | generated_tables()
+    with single_threaded_blas():
+        for name in arguments.parts or PARTS:
+            print(f"\n{name}: {PARTS[name].__doc__}\n")
+            for place, row in enumerate(PARTS[name](tables, arguments.trials)):
+                if not place:
+                    print("|", " | ".join(row), "|\n|" + "---|" * len(row))
+                print("|", " | ".join(map(str, row.values())), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
