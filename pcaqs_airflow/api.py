@@ -20,7 +20,7 @@ from pcaqs_airflow.engines import Engine, Progress, open_engine
 from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.provider.connections import AirflowConnections
 from pcaqs_airflow.sampling.draw import draw_surveyed
-from pcaqs_airflow.sampling.profile import check_usable, describe_guides
+from pcaqs_airflow.sampling.profile import check_usable, log_roles
 from pcaqs_airflow.sampling.survey import survey_table
 from pcaqs_airflow.settings import Settings, parsers
 from pcaqs_airflow.settings.uses import COMPARE_OPTIONS, READER_OPTIONS, SAMPLE_OPTIONS, parse_for
@@ -52,7 +52,7 @@ def sample(table: Frame, rate: float | None = None, **options: Any) -> Frame:
     data, engine = to_arrow(table, settings), open_engine(settings)
     survey = survey_table(MemoryTable(data), settings, engine)
     check_usable(survey.encoding, settings)
-    log.info("Guiding the sample: %s", describe_guides(survey.encoding))
+    log_roles(survey.encoding)
 
     position = unused_name([*data.schema.names, settings.weight_column])
     numbered = MemoryTable(data, position)
@@ -65,7 +65,7 @@ def sample(table: Frame, rate: float | None = None, **options: Any) -> Frame:
     for note in drawn.design.notes:
         log.warning(note)
     rows = np.asarray(kept[position])
-    return rows_of(table, data.schema.names, rows, kept.drop_columns([position]))  # type: ignore[no-any-return]
+    return rows_of(table, data.schema.names, rows, kept.drop_columns([position]))
 
 
 def compare(

@@ -70,7 +70,7 @@ class Location:
         """What the store says now, never from a cached listing. None if nothing is there."""
         self.fs.invalidate_cache(self.path)
         try:
-            return self.fs.info(self.path)  # type: ignore[no-any-return]
+            return self.fs.info(self.path)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -84,11 +84,11 @@ class Location:
 
     def open(self) -> IO[bytes]:
         self.fs.invalidate_cache(self.path)
-        return self.fs.open(self.path, "rb", block_size=BLOCK_BYTES)  # type: ignore[no-any-return]
+        return self.fs.open(self.path, "rb", block_size=BLOCK_BYTES)
 
     def checksum(self) -> str:
         with self.open() as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
     def write_bytes(self, data: bytes) -> None:
         with self.create() as file:

@@ -75,3 +75,10 @@ def s3(s3_endpoint, monkeypatch):
     return SimpleNamespace(
         url=f"s3://lake@{bucket}", bucket=bucket, fs=fs, endpoint=s3_endpoint, secret=secret
     )
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Make tables of a few thousand rows span many chunks and spill buckets."""
+    monkeypatch.setattr("pcaqs_airflow.tables.table._CHUNK_ROWS", 256)
+    monkeypatch.setattr("pcaqs_airflow.artifacts.spill._BUCKET_BYTES", 2**14)

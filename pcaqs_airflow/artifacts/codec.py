@@ -49,7 +49,7 @@ def to_tree(value: Any, arrays: dict[str, Any] | None = None) -> Any:
 
 def from_tree(kind: type[T], tree: Any, arrays: Mapping[str, Any] | None = None) -> T:
     """The inverse of `to_tree`, guided by type hints. Tuples must be of one item type."""
-    return _restore(kind, tree, {} if arrays is None else arrays)  # type: ignore[no-any-return]
+    return _restore(kind, tree, {} if arrays is None else arrays)
 
 
 def _restore(kind: Any, tree: Any, arrays: Mapping[str, Any]) -> Any:

@@ -66,7 +66,7 @@ def add_up(keys: NDArray, counts: Counts) -> tuple[NDArray, Counts]:
     return distinct, np.bincount(index, counts, len(distinct)).astype(np.int64)
 
 
-def round_shares(shares: NDArray[np.float64], rng: np.random.Generator) -> Counts:
+def round_shares(shares: NDArray[np.floating], rng: np.random.Generator) -> Counts:
     """Round each share up or down, keeping its expectation and every whole running total.
 
     This is ordered pivotal sampling (Deville and Tille, 1998). Unlike systematic sampling, it

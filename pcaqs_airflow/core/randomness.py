@@ -31,7 +31,7 @@ def mix(words: Hashes) -> Hashes:
 
 def uniforms(hashes: Hashes) -> NDArray[np.float64]:
     """Numbers in [0, 1) that rise with the hashes."""
-    return (hashes >> np.uint64(11)).view(np.int64) * 2.0**-53
+    return np.asarray((hashes >> np.uint64(11)).view(np.int64) * 2.0**-53)
 
 
 @kernel

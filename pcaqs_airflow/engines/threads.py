@@ -32,7 +32,7 @@ def available_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 def single_threaded_blas() -> AbstractContextManager[object]:
     """Hold BLAS to one thread, so that results never depend on the core count."""
-    return _blas().limit(limits=1)  # type: ignore[no-any-return]
+    return _blas().limit(limits=1)
 
 
 @cache

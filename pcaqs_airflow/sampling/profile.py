@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,6 +25,8 @@ from pcaqs_airflow.tables.encoding import (
     number_places,
     plain_type,
 )
+
+log = logging.getLogger(__name__)
 
 KEY = "named as key or group_by"
 NOT_CHOSEN = "not in guide_by"
@@ -77,20 +80,23 @@ def check_usable(encoding: Encoding, settings: Settings) -> None:
         )
     usable = [column for column in encoding.numbers if column.unused not in (KEY, EMPTY)]
     if not (usable or any(column.vocabulary for column in encoding.categories)):
-        reasons = describe_unused(encoding) or "only the nulls of text or nested columns"
+        reasons = _describe_unused(encoding) or "only the nulls of text or nested columns"
         raise SourceError(
             f"No column can guide the sample ({reasons}). "
             "Add a column of numbers, dates, booleans or categories."
         )
 
 
-def describe_guides(encoding: Encoding) -> str:
+def log_roles(encoding: Encoding) -> None:
     guides = encoding.guides()
     nulls_only = {column.name for column in guides.categories if not column.vocabulary}
-    return _listed([f"{name} (its nulls)" if name in nulls_only else name for name in guides.names])
+    names = [f"{name} (its nulls)" if name in nulls_only else name for name in guides.names]
+    log.info("Guiding the sample: %s", _listed(names) or "no column varies")
+    if unused := _describe_unused(encoding):
+        log.info("Not guiding, but kept: %s", unused)
 
 
-def describe_unused(encoding: Encoding) -> str:
+def _describe_unused(encoding: Encoding) -> str:
     guiding = set(encoding.guides().names)
     by_reason: dict[str, dict[str, None]] = {}
     for column in encoding.columns:
@@ -150,9 +156,8 @@ def _category_column(
     field: pa.Field, pilot: pa.ChunkedArray, nulls: int, rows: int, settings: Settings
 ) -> CategoryColumn:
     text = is_text(field.type)
-    vocabulary, distinct = [], 0
-    if text and field.name not in settings.group_by:
-        vocabulary, distinct = _vocabulary(pilot)
+    labelled = text and field.name not in settings.group_by
+    vocabulary, distinct = _vocabulary(pilot) if labelled else ([], 0)
     reason = None
     if nulls == rows:
         reason = EMPTY

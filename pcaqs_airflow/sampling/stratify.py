@@ -90,7 +90,8 @@ def stratify_table(
     def assign(chunk: Chunk) -> _ChunkResult:
         features = encoding.encode(chunk.data)
         scores = components.scores(encoding.guides_of(features).numbers, len(grid.cuts))
-        cells, index = distinct_cells(grid.bins(scores), classes and classes.index(chunk.data))
+        class_of_row = classes.index(chunk.data) if classes else None
+        cells, index = distinct_cells(grid.bins(scores), class_of_row)
         assigned = ChunkStrata(cells, index.astype(np.min_scalar_type(len(cells) - 1)))
         file = shelf.put(f"strata/{chunk.index:06}.npz", assigned)
         spill, pilot = None, None

@@ -259,7 +259,7 @@ class Settings:
         return value
 
     def require_size(self) -> None:
-        if self.rate is None and self.rows is None:
+        if not (self.rate or self.rows or self.class_rates):
             raise SettingsError("Give the sample's size, as rate (such as 0.05) or as rows.")
 
     @property

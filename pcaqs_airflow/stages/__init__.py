@@ -17,7 +17,7 @@ def run_stage(job: Job, stage: str) -> dict[str, Any]:
     # Imported by name, so that a task loads its own libraries and no other stage's.
     function = getattr(import_module(f"{__name__}.{stage}"), stage)
     try:
-        return function(job)  # type: ignore[no-any-return]
+        return function(job)
     except PcaqsError:
         job.run.mark_failed()
         raise

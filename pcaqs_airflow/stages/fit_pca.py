@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from pcaqs_airflow.sampling.profile import check_usable, describe_guides, describe_unused
+from pcaqs_airflow.sampling.profile import check_usable, log_roles
 from pcaqs_airflow.sampling.survey import survey_table
 from pcaqs_airflow.stages.artifacts import EXTRACT, PIN, REUSED_GRID, SURVEY
 from pcaqs_airflow.stages.guards import check_may_replace, check_source_is_spared
@@ -38,9 +38,7 @@ def fit_pca(job: Job) -> dict[str, Any]:
     survey = survey_table(table, settings, job.engine)
     check_usable(survey.encoding, settings)
     log.info("Source: %s rows, %s columns", f"{survey.rows:,}", len(table.schema))
-    log.info("Guiding the sample: %s", describe_guides(survey.encoding) or "no column varies")
-    if unused := describe_unused(survey.encoding):
-        log.info("Not guiding, but published: %s", unused)
+    log_roles(survey.encoding)
 
     files = [attempt.shelf.put(PIN, table.pin)]
     reused = earlier.components_for(survey.encoding) if earlier else None

@@ -144,7 +144,7 @@ def number_places(schema: pa.Schema) -> list[tuple[str, int | None]]:
 
 def number_arrays(data: pa.Table, places: Sequence[tuple[str, int | None]]) -> Iterator[Floats]:
     """Each place's values, read-only and with NaN for null. Plain floats are not copied."""
-    unpacked, elements = None, np.empty((0, 0))
+    unpacked = None
     for name, element in places:
         if element is not None and name != unpacked:
             unpacked, elements = name, _list_elements(plain(data[name]).combine_chunks())
@@ -159,7 +159,7 @@ def _floats(column: pa.ChunkedArray) -> Floats:
         column = column.cast(pa.int32() if column.type.bit_width == 32 else pa.int64())
     if column.type not in (pa.float32(), pa.float64()):
         column = column.cast(pa.float64(), safe=False)
-    return column.to_numpy()  # type: ignore[no-any-return]
+    return column.to_numpy()
 
 
 def _list_elements(lists: pa.FixedSizeListArray) -> Floats:
@@ -184,4 +184,4 @@ def _codes(column: pa.ChunkedArray, vocabulary: list[str]) -> NDArray[np.uint8]:
         codes = np.full(len(column), OTHER_CODE, np.uint8)
     if column.null_count:
         codes[column.is_null().to_numpy()] = NULL_CODE
-    return codes  # type: ignore[no-any-return]
+    return codes

@@ -1,0 +1,143 @@
+import json
+
+import pyarrow.parquet as pq
+import pytest
+from click.testing import CliRunner
+
+from pcaqs_airflow.cli import main
+from pcaqs_airflow.errors import GateRefusedError
+from tests.samples import mixed_table, open_job, run_stages, write_files
+
+
+class Week:
+    """One job's runs, named and ordered by day."""
+
+    def __init__(self, folder, workdir=None):
+        self.source = write_files(mixed_table(600), folder / "source")
+        self.destination = folder / "sample.parquet"
+        self.workdir = workdir or folder / "work"
+
+    def run(self, day, last="publish", **options):
+        places = {"source": self.source, "destination": self.destination, "workdir": self.workdir}
+        options = {**places, "rate": 0.2, "seed": day, "as_of": f"2020-01-{day:02}", **options}
+        return run_stages(open_job(f"job/day{day}", **options), last=last)
+
+    def refuse(self, day):
+        with pytest.raises(GateRefusedError):
+            self.run(day, max_kl=1e-12)
+
+    def command(self, *arguments, code=0):
+        arguments = [*map(str, arguments), "--workdir", str(self.workdir), "--json"]
+        result = CliRunner().invoke(main, arguments)
+        assert result.exit_code == code, result.output
+        return json.loads(result.stdout)
+
+    def published(self):
+        return pq.read_table(self.destination)
+
+    def runs(self):
+        return [run["run"] for run in self.command("history")]
+
+
+@pytest.fixture
+def week(tmp_path):
+    return Week(tmp_path)
+
+
+def test_history_lists_verdicts_and_figures(week):
+    week.run(2)
+    week.run(1)
+    week.refuse(3)
+    week.run(4, last="sample")
+
+    runs = week.command("history")
+
+    assert [(run["run"], run["status"], run["current"]) for run in runs] == [
+        ("day4", "unfinished", False),
+        ("day3", "refused", False),
+        ("day2", "published", True),
+        ("day1", "superseded", False),
+    ]
+    assert runs[2]["rows"] == 120
+    text = CliRunner().invoke(main, ["history", str(week.workdir)]).stdout
+    assert f"{runs[2]['metrics']['energy']['gain']:.1f}x" in text
+
+
+def test_rollback_steps_back_and_still_turns_backfills_away(week):
+    samples = {}
+    for day in (1, 3, 6):
+        week.run(day)
+        samples[day] = week.published()
+    week.refuse(4)
+
+    assert week.command("rollback", week.destination)["run"] == "day3"
+    assert week.published().equals(samples[3])
+    assert not week.run(5)["published"]
+    week.command("rollback", week.destination)
+    assert week.published().equals(samples[1])
+    assert "no earlier" in week.command("rollback", week.destination, code=2)["error"]
+    week.command("rollback", week.destination, "--run", "day6")
+    assert week.published().equals(samples[6])
+    assert week.run(7)["published"]
+
+
+def test_rollback_takes_only_an_intact_sample_that_passed(week):
+    week.run(1)
+    week.refuse(2)
+    week.run(3)
+    before = week.destination.read_bytes()
+    staged = week.workdir / "job/day1/sample/parts/sample.parquet"
+    staged.write_bytes(before)
+
+    assert "refused" in week.command("rollback", week.destination, "--run", "day2", code=2)["error"]
+    assert "has changed" in week.command("rollback", week.destination, code=2)["error"]
+    assert week.destination.read_bytes() == before
+
+
+def test_prune_spares_the_published_run_runs_in_progress_and_other_files(week):
+    for day in (1, 2, 3, 4):
+        week.run(day, stratify_by="colour", selection="random", key="id")
+    week.command("rollback", week.destination, "--run", "day1")
+    week.run(5, last="validate")
+    theirs = [week.workdir / name for name in ("job/day2/validate/mine.html", "job/x/sample/a.npz")]
+    for file in theirs:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("mine")
+
+    assert week.command("prune", "--keep", 1, "--dry-run")["deleted"] == ["job/day3", "job/day2"]
+    assert len(week.runs()) == 5
+    week.command("prune", "--keep", 1)
+
+    assert week.runs() == ["day5", "day4", "day1"]
+    assert all(file.exists() for file in theirs)
+    assert not (week.workdir / "job/day3").exists()
+    week.command("prune", "--keep", 0, "--idle-hours", 0)
+    assert week.runs() == ["day1"]
+
+
+def test_prune_asks_the_destination_when_the_workdirs_note_lags(week):
+    week.run(1)
+    note = (week.workdir / "job/published.json").read_bytes()
+    week.run(2)
+    (week.workdir / "job/published.json").write_bytes(note)
+    week.command("prune", "--keep", 0)
+    assert "day2" in week.runs()
+
+
+def test_prune_removes_the_extract_of_a_refused_run(week):
+    with pytest.raises(GateRefusedError):
+        week.run(1, where="x > :least", params={"least": -1}, max_kl=1e-12)
+    extract = week.workdir / "job/day1/fit_pca/extract"
+    assert any(extract.iterdir())
+    assert week.command("prune")["extracts_removed"] == ["job/day1"]
+    assert not extract.exists()
+    assert week.runs() == ["day1"]
+
+
+def test_history_and_prune_on_s3(tmp_path, s3):
+    week = Week(tmp_path, f"{s3.url}/work")
+    week.run(1)
+    week.run(2)
+    week.command("prune", "--keep", 0)
+    assert week.runs() == ["day2"]
+    assert not s3.fs.find(f"{s3.bucket}/work/job/day1")
