@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
+from threading import Lock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,7 +16,11 @@ from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.storage import Location, version_of
 from pcaqs_airflow.tables.table import Chunk, even_sizes, regroup
 
-_STREAM_BUFFER_BYTES = 256 * 2**10
+FILES_FETCHED_TOGETHER = 32
+_SMALL_FILE_BYTES = 256 * 2**10
+_STREAM_BUFFER_BYTES = 2**20
+_ALL_STREAM_BUFFERS_BYTES = 64 * 2**20
+_FOOTER_LOCK = Lock()
 
 
 @dataclass(frozen=True)
@@ -24,14 +29,14 @@ class PinnedFile:
 
     Attributes:
         row_groups: The rows in each row group.
-        partition: Values of the columns that the file's path supplies.
+        partition: Values of the columns that the file's path supplies, as text.
     """
 
     path: str
     size: int
     version: str
     row_groups: list[int]
-    partition: dict[str, Any] = field(default_factory=dict)
+    partition: dict[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class Pin:
         root: The URI of a folder in the store that holds the files.
         version: The source's version in words, for the report.
         extracted: The files are the run's own copy of the source.
+        int96_unit: The unit in which Spark's legacy timestamps are read exactly.
     """
 
     root: str
@@ -50,6 +56,7 @@ class Pin:
     chunk_rows: int
     version: str
     extracted: bool = False
+    int96_unit: str = "ns"
 
 
 @dataclass(frozen=True)
@@ -70,11 +77,10 @@ class ParquetTable:
         if columns is not None:
             schema = pa.schema([schema.field(name) for name in columns], schema.metadata)
         shards, index, start = [], 0, 0
+        reader = FileReader(self.root, self.pin.extracted, self.pin.int96_unit)
         for spans, rows in _pool(self.pin.files, self.pin.chunk_rows):
             sizes = even_sizes(rows, self.pin.chunk_rows)
-            shards.append(
-                ParquetShard(self.root, spans, schema, sizes, index, start, self.pin.extracted)
-            )
+            shards.append(ParquetShard(reader, spans, schema, sizes, index, start))
             index, start = index + len(sizes), start + rows
         return shards
 
@@ -104,51 +110,87 @@ def _pool(files: Sequence[PinnedFile], target: int) -> list[tuple[list[Span], in
 
 @dataclass(frozen=True)
 class ParquetShard:
-    root: Location
+    reader: FileReader
     spans: list[Span]
     schema: pa.Schema
     sizes: list[int]
     first_index: int
     start: int
-    extracted: bool
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def __iter__(self) -> Iterator[Chunk]:
-        pieces = (piece for file, groups in self.spans for piece in self._read(file, groups))
+        pieces = self.reader.read(self.spans, self.schema, self.sizes[0])
         start = self.start
         for index, data in enumerate(regroup(pieces, self.sizes), start=self.first_index):
+            # Kernels pay for each piece of a column, and tiny files give thousands.
+            if data.num_columns and data.column(0).num_chunks > FILES_FETCHED_TOGETHER:
+                data = data.combine_chunks()
             yield Chunk(index, start, data)
             start += len(data)
 
-    def _read(self, file: PinnedFile, groups: list[int]) -> Iterator[pa.Table]:
+
+@dataclass(frozen=True)
+class FileReader:
+    """Reads pinned files, and fails if one is no longer what was pinned."""
+
+    root: Location
+    extracted: bool = False
+    int96_unit: str = "ns"
+
+    def read(self, spans: Sequence[Span], schema: pa.Schema, batch_rows: int) -> Iterator[pa.Table]:
+        """The rows of `spans` as `schema`, in pieces of at most twice `batch_rows`."""
+        contents = fetch_small(self.root, [file for file, _ in spans])
+        for (file, groups), content in zip(spans, contents, strict=True):
+            rows = sum(file.row_groups[group] for group in groups)
+            try:
+                for batch in self._batches(file, groups, content, schema.names, batch_rows):
+                    rows -= len(batch)
+                    # Checked after the last read, so that no change can slip past.
+                    if not rows and not _matches_etag(content, file):
+                        self.check_unchanged(file)
+                    yield conform(batch, schema, file.partition)
+            except Exception:
+                self.check_unchanged(file)
+                raise
+            if rows:
+                self.check_unchanged(file)
+                raise SourceError(
+                    f"{self.root.at(file.path)} does not hold the number of rows that its footer "
+                    "says. Write it again."
+                )
+
+    def _batches(
+        self,
+        file: PinnedFile,
+        groups: list[int],
+        content: bytes | None,
+        names: Sequence[str],
+        batch_rows: int,
+    ) -> Iterator[pa.RecordBatch]:
         location = self.root.at(file.path)
         rows = sum(file.row_groups[group] for group in groups)
-        streamed = rows > 2 * self.sizes[0]
-        try:
-            with open_parquet(location, streamed, file.size) as parquet:
-                present = set(parquet.schema_arrow.names)
-                wanted = [name for name in self.schema.names if name in present]
-                batches = parquet.reader.iter_batches(
-                    self.sizes[0] if streamed else rows,
-                    groups,
-                    column_indices=_leaves(parquet, wanted),
-                    use_threads=False,
-                )
-                for batch in batches:
-                    rows -= len(batch)
-                    if not rows:  # Checked after the last read, so no change can slip past.
-                        self._check_unchanged(file)
-                    yield _conform(batch, self.schema, file.partition)
-        except Exception:
-            self._check_unchanged(file)
-            raise
-        if rows:
-            self._check_unchanged(file)
-            raise SourceError(f"{location} holds fewer rows than its footer says. Write it again.")
+        streamed = rows > 2 * batch_rows
+        footer = None
+        if content is None and len(groups) < len(file.row_groups):
+            with _FOOTER_LOCK:
+                footer = _shared_footer(location, file.size, file.version)
+        with open_parquet(
+            location,
+            streamed,
+            file.size,
+            content=content,
+            footer=footer,
+            int96_unit=self.int96_unit,
+        ) as parquet:
+            # One group at a time: Arrow cannot join nested dictionaries across groups.
+            leaves = leaf_indices(parquet, names)
+            for group in groups:
+                size = batch_rows if streamed else file.row_groups[group]
+                yield from parquet.reader.iter_batches(size, [group], leaves, use_threads=False)
 
-    def _check_unchanged(self, file: PinnedFile) -> None:
+    def check_unchanged(self, file: PinnedFile) -> None:
         location = self.root.at(file.path)
         info = location.info()
         if info and (info["size"], version_of(info)) == (file.size, file.version):
@@ -160,22 +202,61 @@ class ParquetShard:
         )
 
 
+def fetch_small(root: Location, files: Sequence[PinnedFile]) -> Iterator[bytes | None]:
+    """The content of each small remote file, in one request each and many at once; else None."""
+    for first in range(0, len(files), FILES_FETCHED_TOGETHER):
+        group = files[first : first + FILES_FETCHED_TOGETHER]
+        sizes = {file.path: file.size for file in group if 0 < file.size <= _SMALL_FILE_BYTES}
+        fetched = {}
+        if sizes and not root.is_local:
+            contents = root.fs.cat_ranges(list(sizes), 0, list(sizes.values()), on_error="return")
+            fetched = dict(zip(sizes, contents, strict=True))
+        for file in group:
+            content = fetched.get(file.path)
+            yield content if isinstance(content, bytes) else None  # A plain read reports faults.
+
+
+def _matches_etag(content: bytes | None, file: PinnedFile) -> bool:
+    """S3's version of a small file is usually its MD5, which saves asking for it again."""
+    digest = content and hashlib.md5(content, usedforsecurity=False).hexdigest()
+    return digest == file.version.strip('"')
+
+
+@lru_cache(maxsize=4)
+def _shared_footer(location: Location, size: int, version: str) -> pq.FileMetaData:
+    """A file of many shards has a large footer, which is parsed once for each version."""
+    with open_parquet(location, size=size) as parquet:
+        return parquet.metadata
+
+
 @contextmanager
 def open_parquet(
-    location: Location, streamed: bool = False, size: int | None = None
+    location: Location,
+    streamed: bool = False,
+    size: int | None = None,
+    *,
+    content: bytes | None = None,
+    footer: pq.FileMetaData | None = None,
+    int96_unit: str = "ns",
 ) -> Iterator[pq.ParquetFile]:
     """Open a file. `streamed` holds a page of each column in memory, and not a row group."""
-    if location.is_local:
+    if content is not None:
+        source = pa.BufferReader(content)
+    elif location.is_local:
         source = pa.OSFile(location.path)
     else:
         source = location.fs.open(location.path, "rb", cache_type="none", size=size)
     try:
         with source:
+            footer = footer or pq.read_metadata(source)
+            buffer = _ALL_STREAM_BUFFERS_BYTES // max(footer.num_columns, 1)
             yield pq.ParquetFile(
                 source,
-                pre_buffer=not (streamed or location.is_local),
-                buffer_size=_STREAM_BUFFER_BYTES if streamed else 0,
+                metadata=footer,
+                pre_buffer=not (streamed or isinstance(source, pa.NativeFile)),
+                buffer_size=min(buffer, _STREAM_BUFFER_BYTES) if streamed else 0,
                 page_checksum_verification=True,
+                coerce_int96_timestamp_unit=int96_unit,
             )
     except (pa.ArrowException, OSError) as error:
         # Arrow reports damage as a bare OSError; a fault of the store has a class or an errno.
@@ -189,21 +270,25 @@ def open_parquet(
         ) from None
 
 
-def _leaves(parquet: pq.ParquetFile, names: Sequence[str]) -> list[int]:
+def leaf_indices(parquet: pq.ParquetFile, names: Sequence[str]) -> list[int]:
     """Column indices by whole name. Arrow's own lookup reads a dot as nesting."""
     wanted = set(names)
     return [index for index, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
 
 
-def _conform(batch: pa.RecordBatch, schema: pa.Schema, partition: dict[str, Any]) -> pa.Table:
+def conform(
+    batch: pa.RecordBatch | pa.Table, schema: pa.Schema, partition: Mapping[str, str | None]
+) -> pa.Table:
     """Give a file's rows the table's columns and types."""
     if batch.schema.equals(schema):
         return pa.Table.from_arrays(batch.columns, schema=schema)
     held = dict(zip(batch.schema.names, batch.columns, strict=True))
-    columns = [
-        held[column.name].cast(column.type)
-        if column.name in held
-        else pa.repeat(pa.scalar(partition.get(column.name)), len(batch)).cast(column.type)
-        for column in schema
-    ]
-    return pa.Table.from_arrays(columns, schema=schema)
+
+    def values(column: pa.Field) -> pa.Array:
+        if column.name in held and not pa.types.is_null(held[column.name].type):
+            return held[column.name].cast(column.type)
+        if (text := partition.get(column.name)) is None:
+            return pa.nulls(len(batch), column.type)
+        return pa.repeat(pa.scalar(text).cast(column.type), len(batch))
+
+    return pa.Table.from_arrays([values(column) for column in schema], schema=schema)

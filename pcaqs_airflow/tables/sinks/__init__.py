@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from importlib import import_module
+
+from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.settings import Settings
-from pcaqs_airflow.storage import Connections, locate
+from pcaqs_airflow.storage import Connections
+from pcaqs_airflow.tables.address import Address, optional_import
 from pcaqs_airflow.tables.sinks.base import STAMP_KEY, Occupant, Sink, StagedSample, Stamp
 from pcaqs_airflow.tables.sinks.parquet import ParquetSink
 
@@ -11,4 +15,15 @@ __all__ = ["STAMP_KEY", "Occupant", "Sink", "StagedSample", "Stamp", "open_sink"
 
 
 def open_sink(settings: Settings, connections: Connections) -> Sink:
-    return ParquetSink(locate(settings.require("destination"), connections))
+    uri = settings.require("destination")
+    address = Address.parse(uri)
+    if settings.load_sql and not (address and address.system == "sql"):
+        raise SettingsError(
+            "load_sql needs a warehouse to run in. "
+            "Write the destination as sql://connection_id?file=where/the/sample.parquet."
+        )
+    if address is None:
+        return ParquetSink.at(uri, connections)
+    with optional_import(f"Writing {address}"):
+        module = import_module(f"{__name__}.{address.system}")
+    return module.open_sink(address, settings, connections)  # type: ignore[no-any-return]

@@ -1,0 +1,102 @@
+"""URIs that name a table in a database or a table format, and not plain files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from urllib.parse import unquote
+
+from pcaqs_airflow.errors import MissingExtraError, SettingsError
+from pcaqs_airflow.redaction import redact
+
+_SYSTEMS = {
+    "postgresql": "postgres",
+    "postgres": "postgres",
+    "duckdb": "duckdb",
+    "sql": "sql",
+    "delta": "delta",
+    "iceberg": "iceberg",
+}
+_NEEDS_A_HOOK = ("sqlite", "mysql", "mariadb", "mssql", "oracle", "snowflake", "redshift", "trino")
+_EXTRAS = {
+    "adbc_driver_manager": "postgres",
+    "adbc_driver_postgresql": "postgres",
+    "duckdb": "duckdb",
+    "deltalake": "delta",
+    "pyiceberg": "iceberg",
+}
+_URI = re.compile(r"([a-z0-9]+)(?:\+([a-z0-9]+))?://(.*)", re.IGNORECASE | re.DOTALL)
+# Up to the last "@", since people leave "@", "/" and "?" in passwords unescaped.
+_LOGIN = re.compile(r"([^:/?@]*):(?!\d+(?:/[^?]*)?\?[^@]*=)(.*)@(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Address:
+    """`system+store://user:password@path?name=value`. Its text form holds no secret."""
+
+    system: str
+    shown: str
+    store: str | None
+    path: str
+    login: tuple[str, str] | None = field(repr=False)
+    options: Mapping[str, str] = field(repr=False)
+
+    @classmethod
+    def parse(cls, uri: str) -> Address | None:
+        """None if `uri` names files."""
+        match = _URI.fullmatch(uri)
+        if match is None:
+            return None
+        scheme, store, rest = match[1].lower(), match[2], match[3]
+        if scheme in _NEEDS_A_HOOK:
+            raise SettingsError(
+                f"A {scheme} database is reached through Airflow. Define a connection for it, "
+                "and write sql://connection_id."
+            )
+        if scheme not in _SYSTEMS:
+            return None
+        login, prefix = None, ""
+        if credentials := _LOGIN.fullmatch(rest):
+            login, rest = (unquote(credentials[1]), unquote(credentials[2])), credentials[3]
+            prefix = f"{credentials[1]}:***@"
+        path, mark, query = rest.partition("?")
+        pairs = (pair.partition("=") for pair in query.split("&") if pair)
+        options = {unquote(name): unquote(value) for name, _, value in pairs}
+        if login and _SYSTEMS[scheme] != "postgres":
+            raise SettingsError(f"{redact(uri)} holds credentials. Use an Airflow connection.")
+        tail = redact(unquote(mark + query))
+        shown = f"{uri[: match.start(3)]}{prefix}{path}{tail}"
+        return cls(_SYSTEMS[scheme], shown, store, path, login, options)
+
+    def __str__(self) -> str:
+        return self.shown
+
+    def allow_only(self, *names: str) -> None:
+        check_option_names(f"The URI {self}", self.options, names)
+
+    def whole_number(self, name: str) -> int | None:
+        text = self.options.get(name)
+        if text is not None and not text.isdecimal():
+            raise SettingsError(f"In {self}, {name} must be a whole number.")
+        return None if text is None else int(text)
+
+
+def check_option_names(owner: str, given: Collection[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            remedy = f"It takes: {', '.join(known)}." if known else "It takes none."
+            raise SettingsError(f"{owner} has the option {name!r}, which does not apply. {remedy}")
+
+
+@contextmanager
+def optional_import(feature: str) -> Iterator[None]:
+    """Turn a missing back end into its install command."""
+    try:
+        yield
+    except ImportError as error:
+        extra = _EXTRAS.get((error.name or "").partition(".")[0])
+        if extra is None:
+            raise
+        raise MissingExtraError(feature, extra) from None

@@ -1,0 +1,32 @@
+"""Rewriting Arrow types, at any depth."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import pyarrow as pa
+
+Leaf = Callable[[pa.DataType], pa.DataType]
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return bool(kind.num_fields == 1 and "list" in str(kind).partition("<")[0])
+
+
+def retyped(kind: pa.DataType, leaf: Leaf) -> pa.DataType:
+    """`kind` with plain lists, no dictionaries, and `leaf` applied to every innermost type."""
+    if pa.types.is_dictionary(kind):
+        return retyped(kind.value_type, leaf)
+    if pa.types.is_map(kind):
+        return pa.map_(retyped(kind.key_type, leaf), retyped(kind.item_type, leaf))
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, retyped(field.type, leaf)) for field in kind])
+    if is_list(kind):
+        return pa.list_(retyped(kind.value_type, leaf))
+    name = str(kind).removeprefix("large_").removesuffix("_view")
+    return leaf({"string": pa.string(), "binary": pa.binary()}.get(name, kind))
+
+
+def usual_field(field: pa.Field) -> pa.Field:
+    """The field without a reader's choice of layout, such as large strings."""
+    return pa.field(field.name, retyped(field.type, lambda kind: kind), field.nullable)

@@ -1,0 +1,120 @@
+"""A Delta table, overwritten by one commit that carries the stamp."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+from deltalake import CommitProperties, DeltaTable, write_deltalake
+
+from pcaqs_airflow.errors import DestinationError
+from pcaqs_airflow.settings import Settings
+from pcaqs_airflow.storage import Connections, Location
+from pcaqs_airflow.tables.address import Address
+from pcaqs_airflow.tables.sinks import conversion
+from pcaqs_airflow.tables.sinks.base import STAMP_KEY, Occupant, ShouldWrite, StagedSample, Stamp
+from pcaqs_airflow.tables.sinks.loading import loaded, until_committed
+from pcaqs_airflow.tables.systems.delta import DeltaFolder
+
+_KEEP_THE_ROWS = {
+    "ADD CONSTRAINT",
+    "ADD FEATURE",
+    "CHANGE COLUMN",
+    "DROP CONSTRAINT",
+    "OPTIMIZE",
+    "SET TBLPROPERTIES",
+    "UNSET TBLPROPERTIES",
+    "UPDATE FIELD METADATA",
+    "UPDATE TABLE METADATA",
+    "UPGRADE PROTOCOL",
+    "VACUUM END",
+    "VACUUM START",
+}
+# Files without a log are someone's data, unless this shows that a first write of ours was killed.
+_CLAIM = "_pcaqs_claim"
+
+
+def open_sink(address: Address, settings: Settings, connections: Connections) -> DeltaSink:
+    address.allow_only()
+    return DeltaSink(DeltaFolder.at(address, connections))
+
+
+@dataclass(frozen=True)
+class DeltaSink:
+    folder: DeltaFolder
+    single_file = False
+
+    @property
+    def place(self) -> Location:
+        return self.folder.location
+
+    def check(self, schema: pa.Schema) -> None:
+        _stored(schema)
+        if (info := self.place.info()) and info["type"] == "file":
+            raise DestinationError(f"{self.place} is a file, and a Delta table is a folder.")
+
+    def occupant(self) -> Occupant | None:
+        with self.folder.errors_as(DestinationError, "look at"):
+            return self._occupant(self.folder.load())
+
+    def publish(self, sample: StagedSample, should_write: ShouldWrite) -> None:
+        with self.folder.errors_as(DestinationError, "write"):
+            until_committed(lambda: self._try_commit(sample, should_write), self.place)
+
+    def _occupant(self, table: DeltaTable | None) -> Occupant | None:
+        if table is None:
+            is_foreign = self.place.files() and not (self.place / _CLAIM).info()
+            return Occupant(None) if is_foreign else None
+        for commit in table.history():
+            if (
+                commit["version"] <= table.version()
+                and commit.get("operation") not in _KEEP_THE_ROWS
+            ):
+                return Occupant(Stamp.from_json(commit.get(STAMP_KEY)))
+        return Occupant(None)
+
+    def _try_commit(self, sample: StagedSample, should_write: ShouldWrite) -> bool:
+        table = self.folder.load()
+        occupant = self._occupant(table)
+        if not should_write(occupant):
+            return True
+        if occupant is None:
+            (self.place / _CLAIM).write_bytes(b"")
+        seen = table.version() if table else None
+        schema = _with_notes(_stored(sample.schema), table)
+        # With no retries, the commit succeeds only as the version right after the one just seen.
+        commit = CommitProperties({STAMP_KEY: sample.stamp.to_json()}, max_commit_retries=0)
+        with loaded(sample, schema) as batches:
+            try:
+                write_deltalake(  # type: ignore[call-overload]
+                    table or self.folder.uri,
+                    batches,
+                    mode="overwrite" if table else "error",
+                    schema_mode="overwrite" if table else None,
+                    storage_options=self.folder.storage_options(),
+                    commit_properties=commit,
+                )
+            except Exception:
+                now = self.folder.load()
+                if (now.version() if now else None) == seen:
+                    raise
+                return False
+        return True
+
+
+def _stored(schema: pa.Schema) -> pa.Schema:
+    conversion.check_distinct_without_case("Delta", schema)
+    return conversion.schema_for("Delta", schema, _leaf)
+
+
+def _leaf(kind: pa.DataType) -> pa.DataType | None:
+    kind, types = conversion.portable(kind), pa.types
+    if types.is_time(kind) or types.is_duration(kind) or types.is_decimal256(kind):
+        return None
+    return pa.string() if kind == pa.uuid() else kind
+
+
+def _with_notes(schema: pa.Schema, table: DeltaTable | None) -> pa.Schema:
+    """Columns keep the comments that the table has for them."""
+    notes = {f.name: f.metadata for f in pa.schema(table.schema().to_arrow())} if table else {}
+    return pa.schema([pa.field(f.name, f.type, metadata=notes.get(f.name)) for f in schema])

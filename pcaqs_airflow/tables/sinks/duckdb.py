@@ -1,0 +1,135 @@
+"""A DuckDB table, replaced in one transaction under the file's lock."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from dataclasses import dataclass, replace
+from threading import Lock
+
+import pyarrow as pa
+
+from pcaqs_airflow.errors import DestinationError
+from pcaqs_airflow.settings import Settings
+from pcaqs_airflow.storage import Connections
+from pcaqs_airflow.tables import sql
+from pcaqs_airflow.tables.address import Address
+from pcaqs_airflow.tables.sinks import conversion
+from pcaqs_airflow.tables.sinks.base import Occupant, ShouldWrite, StagedSample
+from pcaqs_airflow.tables.sinks.loading import loaded
+from pcaqs_airflow.tables.sinks.sql_table import STAGING, Existing, SqlTable, require_table
+from pcaqs_airflow.tables.systems import duckdb
+from pcaqs_airflow.tables.systems.declared import declared_type
+
+_ONE_WRITER = Lock()  # The file's lock keeps out other processes only.
+_THIS_TABLE = """database_name = current_database()
+    AND lower(schema_name) = lower($1) AND lower(table_name) = lower($2)"""
+
+
+def open_sink(address: Address, settings: Settings, connections: Connections) -> DuckDBSink:
+    require_table(address)
+    return DuckDBSink(duckdb.DuckDBTable(address))
+
+
+@dataclass(frozen=True)
+class DuckDBSink:
+    place: duckdb.DuckDBTable
+    single_file = False
+
+    def check(self, schema: pa.Schema) -> None:
+        with duckdb.errors_as(DestinationError, f"write {self.place}"):
+            _sql_types(_stored(schema))
+
+    def occupant(self) -> Occupant | None:
+        if not self.place.file.exists():
+            return None
+        with (
+            duckdb.errors_as(DestinationError, f"look at {self.place}"),
+            self.place.open(read_only=True) as connection,
+        ):
+            existing = self._existing(connection)
+        return existing and existing.occupant
+
+    def publish(self, sample: StagedSample, should_write: ShouldWrite) -> None:
+        schema = _stored(sample.schema)
+        self.place.file.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            duckdb.errors_as(DestinationError, f"write {self.place}"),
+            _ONE_WRITER,
+            self.place.open(read_only=False) as connection,
+        ):
+            connection.begin()
+            existing = self._existing(connection)
+            if not should_write(existing and existing.occupant):
+                return
+            with loaded(sample, schema) as batches:
+                connection.register("pcaqs_sample", batches)
+                connection.execute(f"CREATE TEMPORARY TABLE {STAGING} AS FROM pcaqs_sample")
+            connection.execute(f"CREATE SCHEMA IF NOT EXISTS {sql.quote(self._name[0])}")
+            table = SqlTable(
+                sql.qualified([_database(connection), *self._name]),
+                connection.execute,
+                lambda query: connection.execute(query).fetchall(),
+            )
+            table.replace(_spelled_as(existing, schema), _sql_types(schema), sample)
+            connection.commit()
+
+    @property
+    def _name(self) -> list[str]:
+        return ["main", *self.place.parts][-2:]
+
+    def _existing(self, connection: duckdb.Connection) -> Existing | None:
+        def ask(columns: str, catalog: str) -> list[tuple[str, ...]]:
+            query = f"SELECT {columns} FROM {catalog}() WHERE {_THIS_TABLE}"
+            return connection.execute(query, self._name).fetchall()
+
+        columns = ask("column_name, data_type, column_default", "duckdb_columns")
+        if not columns:
+            return None
+        comments = ask("comment", "duckdb_tables")
+        if not comments:
+            raise DestinationError(f"{self.place} is a view. Name a table.")
+        types = {name: kind for name, kind, _ in columns}
+        return Existing(comments[0][0], types, {name for name, _, default in columns if default})
+
+
+def _database(connection: duckdb.Connection) -> str:
+    return str(connection.execute("SELECT current_database()").fetchall()[0][0])
+
+
+def _spelled_as(existing: Existing | None, schema: pa.Schema) -> Existing | None:
+    """DuckDB ignores case, so a column `ID` takes the sample's `id`."""
+    spelling = {name.casefold(): name for name in schema.names}
+    return existing and replace(
+        existing, types={spelling.get(n.casefold(), n): t for n, t in existing.types.items()}
+    )
+
+
+def _stored(schema: pa.Schema) -> pa.Schema:
+    conversion.check_distinct_without_case("DuckDB", schema)
+    # A column from DuckDB is cast back by DuckDB, from the text that it travelled as.
+    fields = [
+        field.with_type(field.type.storage_type)
+        if declared_type(field, "duckdb") and isinstance(field.type, pa.OpaqueType)
+        else field
+        for field in schema
+    ]
+    return conversion.schema_for("DuckDB", pa.schema(fields), _leaf)
+
+
+def _leaf(kind: pa.DataType) -> pa.DataType | None:
+    naive_time = pa.types.is_timestamp(kind) and not kind.tz
+    if naive_time or pa.types.is_integer(kind) or isinstance(kind, pa.JsonType):
+        return kind
+    kind = conversion.portable(kind)
+    return None if pa.types.is_decimal256(kind) else kind
+
+
+def _sql_types(schema: pa.Schema) -> dict[str, str]:
+    with closing(duckdb.connect()) as connection:
+        inferred = connection.from_arrow(schema.empty_table()).types
+        return {
+            field.name: str(
+                connection.sqltype(name) if (name := declared_type(field, "duckdb")) else kind
+            )
+            for field, kind in zip(schema, inferred, strict=True)
+        }

@@ -1,0 +1,130 @@
+"""An Iceberg table, overwritten by one commit whose snapshot carries the stamp."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+
+import pyarrow as pa
+from pyiceberg.catalog import Catalog
+from pyiceberg.io.pyarrow import schema_to_pyarrow
+from pyiceberg.table import Table, TableProperties, Transaction
+from pyiceberg.table.snapshots import Operation, ancestors_of
+
+from pcaqs_airflow.errors import DestinationError, SettingsError
+from pcaqs_airflow.settings import Settings
+from pcaqs_airflow.storage import Connections
+from pcaqs_airflow.tables.address import Address
+from pcaqs_airflow.tables.retyping import usual_field
+from pcaqs_airflow.tables.sinks import conversion
+from pcaqs_airflow.tables.sinks.base import STAMP_KEY, Occupant, ShouldWrite, StagedSample, Stamp
+from pcaqs_airflow.tables.sinks.loading import loaded, until_committed
+from pcaqs_airflow.tables.systems.iceberg import IcebergTable
+
+# PyIceberg holds a whole file's rows in memory.
+_FILE_BYTES = 128 * 2**20
+
+
+def open_sink(address: Address, settings: Settings, connections: Connections) -> IcebergSink:
+    if "snapshot" in address.options:
+        raise SettingsError(f"The destination {address} cannot name a snapshot. Remove it.")
+    return IcebergSink(IcebergTable(address, connections))
+
+
+@dataclass(frozen=True)
+class IcebergSink:
+    place: IcebergTable
+    single_file = False
+
+    def check(self, schema: pa.Schema) -> None:
+        _stored(schema)
+
+    def occupant(self) -> Occupant | None:
+        with self.place.catalog(DestinationError, "look at") as catalog:
+            return _occupant(self.place.load(catalog))
+
+    def publish(self, sample: StagedSample, should_write: ShouldWrite) -> None:
+        with self.place.catalog(DestinationError, "write") as catalog:
+            until_committed(lambda: self._try_commit(catalog, sample, should_write), self.place)
+
+    def _try_commit(
+        self, catalog: Catalog, sample: StagedSample, should_write: ShouldWrite
+    ) -> bool:
+        table = self.place.load(catalog)
+        if not should_write(_occupant(table)):
+            return True
+        seen = table and table.metadata_location
+        schema, stamp = _stored(sample.schema), {STAMP_KEY: sample.stamp.to_json()}
+        try:
+            if table is None:
+                catalog.create_namespace_if_not_exists(self.place.identifier[:-1])
+                transaction: Transaction = catalog.create_table_transaction(
+                    self.place.identifier, schema
+                )
+            else:
+                transaction = _emptied(table, schema)
+            with loaded(sample, schema) as batches:
+                _append(transaction, batches, stamp)
+            transaction.commit_transaction()
+        except Exception:
+            now = self.place.load(catalog)
+            if (now and now.metadata_location) == seen:
+                raise
+            return False
+        return True
+
+
+def _occupant(table: Table | None) -> Occupant | None:
+    """Compaction keeps the rows, so it keeps the stamp. Any other write makes the table foreign."""
+    if table is None:
+        return None
+    for snapshot in ancestors_of(table.current_snapshot(), table.metadata):
+        if not snapshot.summary or snapshot.summary.operation != Operation.REPLACE:
+            return Occupant(Stamp.from_json(snapshot.summary and snapshot.summary[STAMP_KEY]))
+    return Occupant(None)
+
+
+def _emptied(table: Table, schema: pa.Schema) -> Transaction:
+    """A transaction that has removed every row, and given the table the sample's columns."""
+    # PyIceberg would retry on top of another writer's commit. This copy is never stored.
+    properties = {**table.properties, TableProperties.COMMIT_NUM_RETRIES: "0"}
+    table.metadata = table.metadata.model_copy(update={"properties": properties})
+    transaction = table.transaction()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Delete operation did not match|Merge on read")
+        transaction.delete("true")
+    wanted = {field.name: field.type for field in schema}
+    held = schema_to_pyarrow(table.schema(), include_field_ids=False)
+    if outdated := [f.name for f in held if usual_field(f).type != wanted.get(f.name)]:
+        with transaction.update_schema() as update:
+            for name in outdated:
+                update.delete_column((name,))
+    if outdated or held.names != schema.names or not all(field.nullable for field in held):
+        with transaction.update_schema() as update:
+            update.union_by_name(schema)
+        if transaction.table_metadata.schema().as_arrow().names != schema.names:
+            with transaction.update_schema() as update:
+                for name in reversed(schema.names):
+                    update.move_first((name,))
+    return transaction
+
+
+def _append(transaction: Transaction, batches: pa.RecordBatchReader, stamp: dict[str, str]) -> None:
+    held: list[pa.RecordBatch] = []
+    for batch in batches:
+        if sum(earlier.nbytes for earlier in held) > _FILE_BYTES:
+            transaction.append(pa.Table.from_batches(held))
+            held = []
+        held.append(batch)
+    transaction.append(pa.Table.from_batches(held, batches.schema), stamp)
+
+
+def _stored(schema: pa.Schema) -> pa.Schema:
+    return pa.schema(map(usual_field, conversion.schema_for("Iceberg", schema, _leaf)))
+
+
+def _leaf(kind: pa.DataType) -> pa.DataType | None:
+    kind = conversion.portable(kind)
+    if pa.types.is_duration(kind) or pa.types.is_decimal256(kind):
+        return None
+    return pa.int32() if kind in (pa.int8(), pa.int16()) else kind

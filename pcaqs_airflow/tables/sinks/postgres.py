@@ -1,0 +1,193 @@
+"""A PostgreSQL table, whose rows are replaced in one transaction.
+
+DELETE and INSERT, unlike TRUNCATE or a rename, show every reader one whole sample.
+"""
+
+from __future__ import annotations
+
+import re
+from contextlib import closing
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from pcaqs_airflow.errors import DestinationError
+from pcaqs_airflow.settings import Settings
+from pcaqs_airflow.storage import Connections
+from pcaqs_airflow.tables import sql
+from pcaqs_airflow.tables.address import Address
+from pcaqs_airflow.tables.sinks import conversion
+from pcaqs_airflow.tables.sinks.base import Occupant, ShouldWrite, StagedSample
+from pcaqs_airflow.tables.sinks.loading import loaded
+from pcaqs_airflow.tables.sinks.sql_table import STAGING, Existing, SqlTable, require_table
+from pcaqs_airflow.tables.systems.declared import EXACT_NUMERIC, declared_type
+from pcaqs_airflow.tables.systems.postgres import PostgresTable, Session
+
+_LONGEST_NAME_BYTES = 63
+_MOST_COLUMNS = 1600
+_SQL_TYPES = {
+    pa.bool_(): "boolean",
+    pa.int8(): "smallint",
+    pa.int16(): "smallint",
+    pa.int32(): "integer",
+    pa.int64(): "bigint",
+    pa.float32(): "real",
+    pa.float64(): "double precision",
+    pa.string(): "text",
+    pa.binary(): "bytea",
+    pa.date32(): "date",
+    pa.time64("us"): "time without time zone",
+    pa.duration("us"): "interval",
+    pa.timestamp("us"): "timestamp without time zone",
+    pa.timestamp("us", "UTC"): "timestamp with time zone",
+    pa.uuid(): "uuid",
+    pa.json_(): "json",
+}
+# Quoted names, words, and modifiers made of numbers: nothing that could end a statement.
+_TYPE_NAME = re.compile(r'(?:"[^"]+"|[\w. ]|\([\w, -]+\)|\[\])+')
+
+
+def open_sink(address: Address, settings: Settings, connections: Connections) -> PostgresSink:
+    require_table(address)
+    return PostgresSink(PostgresTable(address, connections))
+
+
+@dataclass(frozen=True)
+class PostgresSink:
+    place: PostgresTable
+    single_file = False
+
+    def check(self, schema: pa.Schema) -> None:
+        with self.place.transaction(DestinationError, "write") as session:
+            name = self._name(session)
+            self._types(session, schema, self._existing(session, name))
+
+    def occupant(self) -> Occupant | None:
+        with self.place.transaction(DestinationError, "look at") as session:
+            existing = self._existing(session, self._name(session))
+        return existing and existing.occupant
+
+    def publish(self, sample: StagedSample, should_write: ShouldWrite) -> None:
+        with self.place.transaction(DestinationError, "write") as session:
+            # The server frees both locks when a client dies, or falls silent for this long.
+            session.run("SET LOCAL idle_in_transaction_session_timeout = '15min'")
+            bare = sql.name_parts(self.place.address.options["table"])[-1].lower()
+            session.rows("SELECT pg_advisory_xact_lock(hashtext($1))::text", [f"pcaqs {bare}"])
+            name = self._name(session)
+            if self._existing(session, name):
+                session.run(f"LOCK TABLE {name} IN EXCLUSIVE MODE")  # Readers carry on.
+            existing = self._existing(session, name)
+            if not should_write(existing and existing.occupant):
+                return
+            types = self._types(session, sample.schema, existing)
+            schema = conversion.schema_for("PostgreSQL", sample.schema, _sent_as)
+            columns = ", ".join(f"{sql.quote(f.name)} {_sql_type(f.type)}" for f in schema)
+            session.run(f"CREATE TEMPORARY TABLE {STAGING} ({columns}) ON COMMIT DROP")
+            with loaded(sample, schema) as batches, closing(session.connection.cursor()) as cursor:
+                cursor.adbc_ingest(STAGING, batches, mode="append", temporary=True)
+            table = SqlTable(name, session.run, session.rows, "OVERRIDING SYSTEM VALUE")
+            table.replace(existing, types, sample)
+            session.run("COMMIT")
+
+    def _name(self, session: Session) -> str:
+        written = self.place.address.options["table"]
+        if found := session.find(written):
+            return found
+        *schema, _ = parts = sql.name_parts(written)
+        _check_lengths(parts)
+        if schema and not session.rows(
+            "SELECT 1 FROM pg_namespace WHERE nspname = $1", schema[-1:]
+        ):
+            raise DestinationError(
+                f"The schema {schema[-1]!r} of {self.place} is missing. Create it."
+            )
+        return sql.qualified(parts)
+
+    def _existing(self, session: Session, name: str) -> Existing | None:
+        found = session.rows(
+            """SELECT obj_description(c.oid, 'pg_class'), c.relkind IN ('r', 'p'),
+                (SELECT min(conname::text) FROM pg_constraint
+                WHERE confrelid = c.oid AND confdeltype IN ('c', 'n', 'd'))
+            FROM pg_class c WHERE c.oid = to_regclass($1)""",
+            [name],
+        )
+        if not found:
+            return None
+        ((comment, is_table, cascading),) = found
+        if not is_table:
+            raise DestinationError(f"{self.place} is a view or the like. Name a table.")
+        if cascading:
+            raise DestinationError(
+                f"Replacing the rows of {self.place} would change another table, through the "
+                f"foreign key {cascading}. Drop that key, or publish elsewhere."
+            )
+        columns = session.rows(
+            """SELECT attname::text, format_type(atttypid, atttypmod), atthasdef OR attidentity <> ''
+            FROM pg_attribute WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
+            ORDER BY attnum""",
+            [name],
+        )
+        types = {column: kind for column, kind, _ in columns}
+        return Existing(comment, types, {column for column, _, fills in columns if fills})
+
+    def _types(
+        self, session: Session, schema: pa.Schema, existing: Existing | None
+    ) -> dict[str, str]:
+        _check_lengths(schema.names)
+        if len(schema) > _MOST_COLUMNS:
+            raise DestinationError(
+                f"PostgreSQL holds {_MOST_COLUMNS:,} columns, not {len(schema):,}. Exclude some."
+            )
+        types = {}
+        for field, stored in zip(
+            schema, conversion.schema_for("PostgreSQL", schema, _meant), strict=True
+        ):
+            if (plain := _sql_type(stored.type)) is None:
+                raise conversion.cannot_hold("PostgreSQL", field)
+            declared = declared_type(field, "postgres")
+            if declared and _is_type(session, declared):
+                types[field.name] = declared
+            elif declared and not (existing and field.name in existing.types):
+                raise DestinationError(
+                    f"Column {field.name!r} is of type {declared}, which the database of "
+                    f"{self.place} lacks. Create that type there, or cast the column in a query."
+                )
+            else:
+                types[field.name] = plain
+        return types
+
+
+def _is_type(session: Session, name: str) -> bool:
+    well_formed = _TYPE_NAME.fullmatch(name) and "--" not in name
+    return bool(well_formed and session.rows("SELECT to_regtype($1) IS NOT NULL", [name])[0][0])
+
+
+def _check_lengths(names: list[str]) -> None:
+    for name in names:
+        if not 0 < len(name.encode()) <= _LONGEST_NAME_BYTES:
+            raise DestinationError(
+                f"PostgreSQL takes names of 1 to {_LONGEST_NAME_BYTES} bytes, so not {name!r}. "
+                "Rename or exclude it."
+            )
+
+
+def _meant(kind: pa.DataType) -> pa.DataType:
+    if isinstance(kind, pa.JsonType):
+        return pa.json_()
+    return kind if kind == EXACT_NUMERIC else conversion.portable(kind)
+
+
+def _sent_as(kind: pa.DataType) -> pa.DataType:
+    """The server parses these from text, exactly."""
+    kind = _meant(kind)
+    as_text = isinstance(kind, pa.BaseExtensionType) or pa.types.is_decimal(kind)
+    return pa.string() if as_text or pa.types.is_time(kind) else kind
+
+
+def _sql_type(kind: pa.DataType) -> str | None:
+    if pa.types.is_list(kind) and not pa.types.is_nested(kind.value_type):
+        element = _sql_type(kind.value_type)
+        return element and f"{element}[]"
+    if pa.types.is_decimal(kind):
+        return f"numeric({kind.precision},{kind.scale})"
+    return "numeric" if kind == EXACT_NUMERIC else _SQL_TYPES.get(kind)

@@ -1,0 +1,52 @@
+"""Any SQL warehouse: a Parquet file, and then the user's own SQL that loads it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from pcaqs_airflow.errors import DestinationError, SettingsError
+from pcaqs_airflow.settings import Settings
+from pcaqs_airflow.storage import Connections, Location
+from pcaqs_airflow.tables.address import Address
+from pcaqs_airflow.tables.sinks.base import Occupant, ShouldWrite, StagedSample
+from pcaqs_airflow.tables.sinks.parquet import ParquetSink
+from pcaqs_airflow.tables.systems.hook import Warehouse
+
+
+def open_sink(address: Address, settings: Settings, connections: Connections) -> LoadingSink:
+    address.allow_only("file")
+    if not address.options.get("file"):
+        raise SettingsError(f"The destination {address} needs ?file=where/the/sample.parquet.")
+    file = ParquetSink.at(address.options["file"], connections)
+    return LoadingSink(file, Warehouse(address, connections), settings)
+
+
+@dataclass(frozen=True)
+class LoadingSink:
+    file: ParquetSink
+    warehouse: Warehouse
+    settings: Settings = field(repr=False)
+    single_file = True
+
+    @property
+    def place(self) -> Location:
+        return self.file.place
+
+    def check(self, schema: pa.Schema) -> None:
+        self.settings.require("load_sql")
+        self.file.check(schema)
+        with self.warehouse.hook(DestinationError, f"reach {self.warehouse.address}"):
+            pass
+
+    def occupant(self) -> Occupant | None:
+        return self.file.occupant()
+
+    def publish(self, sample: StagedSample, should_write: ShouldWrite) -> None:
+        statements = self.settings.require("load_sql")
+        self.file.publish(sample, should_write)
+        # A retry finds its file in place, and cannot know whether the load was committed.
+        if self.occupant() == Occupant(sample.stamp):
+            with self.warehouse.hook(DestinationError, "run load_sql") as hook:
+                hook.run(statements, autocommit=False, split_statements=True)

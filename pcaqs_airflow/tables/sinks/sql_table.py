@@ -1,0 +1,100 @@
+"""Replacing a SQL table's rows in place, so that its grants, indexes and views survive."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pcaqs_airflow.errors import DestinationError, SettingsError
+from pcaqs_airflow.tables.address import Address
+from pcaqs_airflow.tables.sinks.base import STAMP_KEY, Occupant, StagedSample, Stamp
+from pcaqs_airflow.tables.sql import literal, name_parts, quote
+
+STAGING = "pcaqs_staging"
+_STAMP_LINE = re.compile(rf"(?:^|\n){re.escape(STAMP_KEY)}=(.*)")
+_EXACT_NUMBER = re.compile(r"(numeric|decimal)(\(.*\))?", re.IGNORECASE)
+
+
+def require_table(address: Address) -> None:
+    if not address.options.get("table"):
+        raise SettingsError(f"The destination {address} names no table. Add ?table=name.")
+    name_parts(address.options["table"])
+
+
+@dataclass(frozen=True)
+class Existing:
+    """A table as it is. The stamp is one line of its comment, and the rest is the user's.
+
+    Attributes:
+        types: Each column's SQL type.
+        self_filling: The columns that have a default, or are generated.
+    """
+
+    comment: str | None
+    types: dict[str, str]
+    self_filling: set[str]
+
+    @property
+    def occupant(self) -> Occupant:
+        line = _STAMP_LINE.search(self.comment or "")
+        return Occupant(Stamp.from_json(line and line[1]))
+
+
+@dataclass(frozen=True)
+class SqlTable:
+    """A table in an open transaction, in which the sample has been loaded into STAGING."""
+
+    name: str
+    run: Callable[[str], object]
+    rows: Callable[[str], list[Any]]
+    insert_clause: str = ""
+
+    def replace(
+        self, existing: Existing | None, types: Mapping[str, str], sample: StagedSample
+    ) -> None:
+        """`types` has the SQL type that each of the sample's columns calls for."""
+        values = {name: f"CAST({quote(name)} AS {kind})" for name, kind in types.items()}
+        if existing is None:
+            columns = ", ".join(f"{quote(name)} {kind}" for name, kind in types.items())
+            self.run(f"CREATE TABLE {self.name} ({columns})")
+        else:
+            for name, held in existing.types.items():
+                if name in types and held != types[name]:
+                    values[name] = self._exactly_as(held, name, values[name], types[name])
+            self._align_columns(existing, types)
+            self.run(f"DELETE FROM {self.name}")
+        self.run(
+            f"INSERT INTO {self.name} ({', '.join(map(quote, values))}) {self.insert_clause} "
+            f"SELECT {', '.join(values.values())} FROM {STAGING}"
+        )
+        ((count,),) = self.rows(f"SELECT count(*) FROM {self.name}")
+        if count != sample.rows:
+            raise DestinationError(
+                f"{self.name} would hold {count:,} rows, and the sample has {sample.rows:,}. "
+                "Check its triggers and rules."
+            )
+        own = _STAMP_LINE.sub("", (existing and existing.comment) or "")
+        comment = "\n".join(filter(None, [own, f"{STAMP_KEY}={sample.stamp.to_json()}"]))
+        self.run(f"COMMENT ON TABLE {self.name} IS {literal(comment)}")
+
+    def _exactly_as(self, held: str, name: str, value: str, wanted: str) -> str:
+        """A column keeps the type that it has, as long as every value comes back unchanged."""
+        stored = f"CAST({value} AS {held})"
+        common = wanted if _EXACT_NUMBER.fullmatch(wanted) else "text"
+        changed = f"CAST({stored} AS {wanted})::{common} IS DISTINCT FROM {value}::{common}"
+        if self.rows(f"SELECT 1 FROM {STAGING} WHERE {changed} LIMIT 1"):
+            raise DestinationError(
+                f"Column {name!r} of {self.name} is {held}, which would change the sample's "
+                f"values. Alter it to {wanted}, or drop the table."
+            )
+        return stored
+
+    def _align_columns(self, existing: Existing, types: Mapping[str, str]) -> None:
+        for name, kind in types.items():
+            if name not in existing.types:
+                self.run(f"ALTER TABLE {self.name} ADD COLUMN {quote(name)} {kind}")
+        for name in existing.types:
+            if name not in types and name not in existing.self_filling:
+                self.run(f"ALTER TABLE {self.name} DROP COLUMN {quote(name)}")

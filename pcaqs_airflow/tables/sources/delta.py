@@ -1,0 +1,65 @@
+"""One version of a Delta table."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+
+import pyarrow as pa
+
+from pcaqs_airflow.engines import Engine
+from pcaqs_airflow.errors import SourceError
+from pcaqs_airflow.settings import Settings
+from pcaqs_airflow.storage import Connections, Location
+from pcaqs_airflow.tables import sql
+from pcaqs_airflow.tables.address import Address
+from pcaqs_airflow.tables.parquet import ParquetTable, conform
+from pcaqs_airflow.tables.sources.bounds import Bound
+from pcaqs_airflow.tables.sources.scan import Scan
+from pcaqs_airflow.tables.systems.delta import DeltaFolder
+
+# With one partition, rows come in the same order each time.
+_IN_ORDER = {"datafusion.execution.target_partitions": 1}
+
+
+def open_source(address: Address, settings: Settings, connections: Connections) -> DeltaSource:
+    address.allow_only("version")
+    return DeltaSource(DeltaFolder.at(address, connections), settings)
+
+
+@dataclass(frozen=True)
+class DeltaSource:
+    folder: DeltaFolder
+    settings: Settings
+
+    def covers(self, place: object) -> bool:
+        return isinstance(place, Location) and self.folder.location.contains(place)
+
+    def pin(self, extract: Location, engine: Engine) -> ParquetTable:
+        with self.folder.errors_as(SourceError, "read"):
+            table = self.folder.load(self.folder.address.whole_number("version"))
+            if table is None:
+                raise SourceError(
+                    f"There is no Delta table at {self.folder.address}. Check the path."
+                )
+            whole = pa.schema(table.schema().to_arrow())
+            scan = Scan(whole.names, self.settings)
+            schema = pa.schema([whole.field(name).remove_metadata() for name in scan.names])
+            predicate = " AND ".join(map(_condition, scan.bounds(schema))) or None
+            batches = table.scan(scan.names, predicate, session_config=_IN_ORDER)
+            pieces = (conform(b, schema, {}) for b in pa.RecordBatchReader.from_stream(batches))
+            return scan.extract(pieces, schema, extract, engine, f"Delta version {table.version()}")
+
+
+def _condition(bound: Bound) -> str:
+    values = ", ".join(map(_literal, bound.values))
+    return f"{sql.quote(bound.column)} {bound.operator} ({values})"
+
+
+def _literal(value: int | str | date) -> str:
+    """delta-rs takes no parameters."""
+    if isinstance(value, datetime) and value.tzinfo:
+        value = value.astimezone(UTC)
+    if isinstance(value, date):
+        return sql.literal(value.isoformat())
+    return sql.literal(value) if isinstance(value, str) else str(value)

@@ -1,0 +1,37 @@
+"""Files as a source: one file, a folder or a glob."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pcaqs_airflow.engines import Engine
+from pcaqs_airflow.settings import Settings
+from pcaqs_airflow.storage import Location
+from pcaqs_airflow.tables.address import check_option_names, optional_import
+from pcaqs_airflow.tables.parquet import ParquetTable
+from pcaqs_airflow.tables.sources.listing import FileSet, split_by_format
+from pcaqs_airflow.tables.sources.pinning import pin_files
+
+
+@dataclass(frozen=True)
+class FileSource:
+    files: FileSet
+    settings: Settings
+
+    def covers(self, place: object) -> bool:
+        return isinstance(place, Location) and self.files.covers(place)
+
+    def pin(self, extract: Location, engine: Engine) -> ParquetTable:
+        options = dict(self.settings.read_options or {})
+        form, files = split_by_format(self.files.files(), options.pop("format", None), self.files)
+        root = self.files.base
+        if form != "parquet":
+            with optional_import(f"Reading {form.upper()}"):
+                from pcaqs_airflow.tables.sources.text import extract_text
+            return extract_text(root, files, form, options, self.settings, extract, engine)
+        check_option_names("For Parquet, read_options", options, ["format"])
+        if self.settings.where:
+            with optional_import("Filtering files with where"):
+                from pcaqs_airflow.tables.sources.filtered_parquet import extract_matching
+            return extract_matching(root, files, self.settings, extract, engine)
+        return pin_files(root, files, self.settings, engine)

@@ -1,0 +1,79 @@
+"""One snapshot of an Iceberg table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+import pyarrow as pa
+from pyiceberg import expressions
+from pyiceberg.io.pyarrow import ArrowScan, _read_all_delete_files, schema_to_pyarrow
+from pyiceberg.table import DataScan
+
+from pcaqs_airflow.engines import Engine
+from pcaqs_airflow.errors import SourceError
+from pcaqs_airflow.settings import Settings
+from pcaqs_airflow.storage import Connections, Location
+from pcaqs_airflow.tables.address import Address
+from pcaqs_airflow.tables.retyping import usual_field
+from pcaqs_airflow.tables.parquet import ParquetTable, conform
+from pcaqs_airflow.tables.sources.bounds import Bound
+from pcaqs_airflow.tables.sources.scan import Scan
+from pcaqs_airflow.tables.systems.iceberg import IcebergTable
+
+
+def open_source(address: Address, settings: Settings, connections: Connections) -> IcebergSource:
+    return IcebergSource(IcebergTable(address, connections), settings)
+
+
+@dataclass(frozen=True)
+class IcebergSource:
+    table: IcebergTable
+    settings: Settings
+
+    def covers(self, place: object) -> bool:
+        with self.table.catalog(SourceError, "read") as catalog:
+            table = self.table.load(catalog)
+        if table and isinstance(place, IcebergTable):
+            with place.catalog(SourceError, "read") as catalog:
+                other = place.load(catalog)
+            return other is not None and other.metadata.table_uuid == table.metadata.table_uuid
+        if table and isinstance(place, Location):
+            return place.at(place.fs._strip_protocol(table.location())).contains(place)
+        return False
+
+    def pin(self, extract: Location, engine: Engine) -> ParquetTable:
+        with self.table.catalog(SourceError, "read") as catalog:
+            table = self.table.load(catalog)
+            if table is None:
+                raise SourceError(f"There is no table {self.table}. Check its name and catalog.")
+            rows = table.scan(snapshot_id=self.table.address.whole_number("snapshot"))
+            whole = schema_to_pyarrow(rows.projection(), include_field_ids=False)
+            scan = Scan(whole.names, self.settings)
+            schema = pa.schema([usual_field(whole.field(name)) for name in scan.names])
+            conditions = map(_condition, scan.bounds(schema))
+            rows = rows.select(*scan.names).filter(
+                reduce(expressions.And, conditions, expressions.AlwaysTrue())
+            )
+            snapshot = rows.snapshot()
+            version = f"Iceberg snapshot {snapshot.snapshot_id if snapshot else 'none'}"
+            pieces = (conform(batch, schema, {}) for batch in _batches(rows))
+            return scan.extract(pieces, schema, extract, engine, version)
+
+
+def _batches(rows: DataScan) -> Iterator[pa.RecordBatch]:
+    """File by file. PyIceberg's own reader loads every file at once."""
+    reader = ArrowScan(rows.table_metadata, rows.io, rows.projection(), expressions.AlwaysTrue())
+    for task in rows.plan_files():
+        deletes = _read_all_delete_files(rows.io, [task])
+        yield from reader._record_batches_from_scan_tasks_and_deletes([task], deletes)
+
+
+def _condition(bound: Bound) -> expressions.BooleanExpression:
+    if bound.operator == "in":
+        return expressions.In(bound.column, bound.values)
+    compare = (
+        expressions.GreaterThanOrEqual if bound.operator == ">=" else expressions.LessThanOrEqual
+    )
+    return compare(bound.column, bound.values[0])

@@ -1,0 +1,278 @@
+"""From a list of Parquet files to a pinned table."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pcaqs_airflow.engines import Engine
+from pcaqs_airflow.errors import SourceError
+from pcaqs_airflow.settings import Settings
+from pcaqs_airflow.storage import Location, version_of
+from pcaqs_airflow.tables.columns import chosen_columns
+from pcaqs_airflow.tables.parquet import (
+    FILES_FETCHED_TOGETHER,
+    FileReader,
+    ParquetTable,
+    Pin,
+    PinnedFile,
+    fetch_small,
+    leaf_indices,
+    open_parquet,
+)
+from pcaqs_airflow.tables.sources import drift
+from pcaqs_airflow.tables.sources.listing import Files
+from pcaqs_airflow.tables.sources.partitions import partition_fields, partition_of
+from pcaqs_airflow.tables.table import chunk_rows
+
+_PROBED_ROWS = 128
+_MOST_MICROSECONDS_IN_NS = (2**63 - 1) // 1000
+
+
+@dataclass(frozen=True)
+class _Footer:
+    """What pinning needs of a file's footer.
+
+    Attributes:
+        heaviest: The bytes a row, and the index, of the row group with the largest rows.
+        int96: The columns that hold Spark's legacy timestamps.
+    """
+
+    file: PinnedFile
+    schema: pa.Schema
+    heaviest: tuple[float, int]
+    int96: list[str]
+
+
+def pin_files(root: Location, files: Files, settings: Settings, engine: Engine) -> ParquetTable:
+    """Pin `files`, a map from path to the store's info, as one table."""
+    return Footers.read(root, files, engine).pin(settings)
+
+
+def listed(root: Location, files: Files) -> list[PinnedFile]:
+    """The files as the listing shows them, with no row groups yet."""
+    return [
+        PinnedFile(path, info["size"], version_of(info), [], partition_of(root, path))
+        for path, info in files.items()
+    ]
+
+
+def describe(files: Sequence[PinnedFile]) -> str:
+    """A line for the report, which changes whenever a file does."""
+    marks = repr([(file.path, file.size, file.version) for file in files]).encode()
+    count = f"{len(files):,} file{'s' * (len(files) != 1)}"
+    megabytes = sum(file.size for file in files) / 1e6
+    return f"{count}, {megabytes:,.1f} MB, listing {hashlib.sha256(marks).hexdigest()[:12]}"
+
+
+@dataclass(frozen=True)
+class Footers:
+    """The footers of a table's files. `schemas` has the first file of each distinct schema."""
+
+    root: Location
+    footers: list[_Footer]
+    schemas: dict[str, pa.Schema]
+    engine: Engine
+
+    @classmethod
+    def read(cls, root: Location, files: Files, engine: Engine) -> Footers:
+        entries, step = listed(root, files), FILES_FETCHED_TOGETHER
+        groups = [[entries[first : first + step]] for first in range(0, len(entries), step)]
+        footers: list[_Footer] = []
+        distinct: dict[bytes, _Footer] = {}
+        for group in engine.map(partial(_read_footers, root), groups, "Pinning"):
+            for footer in group:  # Files of one schema share it, so that memory stays flat.
+                key = footer.schema.remove_metadata().serialize().to_pybytes()
+                footers.append(replace(footer, schema=distinct.setdefault(key, footer).schema))
+        schemas = {str(root.at(first.file.path)): first.schema for first in distinct.values()}
+        return cls(root, footers, schemas, engine)
+
+    @property
+    def names(self) -> list[str]:
+        """Every column. A name that one file repeats is repeated here, to be refused."""
+        names: list[str] = []
+        partitions = pa.schema(partition_fields(footer.file.partition for footer in self.footers))
+        for schema in (*self.schemas.values(), partitions):
+            known = set(names)
+            names += [name for name in schema.names if name not in known]
+        return names
+
+    def pin(self, settings: Settings, also: Sequence[str] = ()) -> ParquetTable:
+        """The table of the columns that `settings` choose, followed by `also`."""
+        names = list(dict.fromkeys([*chosen_columns(self.names, settings), *also]))
+        files = [footer.file for footer in self.footers]
+        unit = self._int96_unit(names)
+        if unit != "ns":
+            return self._in_unit(unit)._table(names, files, unit, settings)
+        return self._table(names, files, unit, settings)
+
+    def _table(
+        self, names: list[str], files: list[PinnedFile], unit: str, settings: Settings
+    ) -> ParquetTable:
+        stored = {name for schema in self.schemas.values() for name in schema.names}
+        fields = partition_fields(file.partition for file in files)
+        fields += drift.unify(self.schemas, [name for name in names if name in stored])
+        by_name = {field.name: field for field in fields}
+        schema = drift.with_metadata(
+            [by_name[name] for name in names], self.footers[0].schema, settings.weighted
+        )
+        if len(self.schemas) > 1:
+            self._check_widening(schema, FileReader(self.root, int96_unit=unit))
+        rows = chunk_rows(schema, self._variable_bytes_per_row(schema))
+        serialized = schema.serialize().to_pybytes()
+        pin = Pin(str(self.root), files, serialized, rows, describe(files), int96_unit=unit)
+        return ParquetTable(pin, self.root)
+
+    def _check_widening(self, schema: pa.Schema, reader: FileReader) -> None:
+        """Read the few columns whose widening is exact for some values only."""
+        wanted = {field.name: field.type for field in schema}
+        doubts = [
+            [(footer.file, field, wanted[field.name])]
+            for footer in self.footers
+            for field in footer.schema
+            if field.name in wanted and drift.may_lose(field.type, wanted[field.name])
+        ]
+        for doubt in self.engine.map(partial(_inexact, reader), doubts, "Comparing types"):
+            if doubt:
+                file, field = doubt
+                others = {
+                    path: held.field(field.name).type
+                    for path, held in self.schemas.items()
+                    if field.name in held.names and held.field(field.name).type != field.type
+                }
+                sides = [(str(self.root.at(file.path)), field.type), next(iter(others.items()))]
+                raise drift.disagreement(field.name, dict(sides))
+
+    def _variable_bytes_per_row(self, schema: pa.Schema) -> float:
+        """Measured on real rows: text that is small in a footer may be large once decoded."""
+        names = [field.name for field in schema if _is_variable(field.type)]
+        filled = [footer for footer in self.footers if any(footer.file.row_groups)]
+        if not (names and filled):
+            return 0
+        probed = [filled[0], filled[-1], max(filled, key=lambda footer: footer.heaviest[0])]
+        widest = 0.0
+        for footer in {footer.file.path: footer for footer in probed}.values():
+            file = footer.file
+            occupied = [index for index, rows in enumerate(file.row_groups) if rows]
+            with open_parquet(self.root.at(file.path), True, file.size) as parquet:
+                leaves = leaf_indices(parquet, names)
+                for group in {footer.heaviest[1], occupied[-1]}:
+                    batch = next(parquet.reader.iter_batches(_PROBED_ROWS, [group], leaves), None)
+                    widest = max(widest, variable_bytes_per_row(batch) if batch else 0)
+        return widest
+
+    def _int96_unit(self, names: Sequence[str]) -> str:
+        """Nanoseconds, unless a date such as 9999-12-31 would silently wrap around in them."""
+        columns = [
+            [(footer.file, wanted)]
+            for footer in self.footers
+            if (wanted := [name for name in footer.int96 if name in names])
+        ]
+        if not any(self.engine.map(partial(_overflows_ns, self.root), columns, "Reading times")):
+            return "ns"
+        for path in self.engine.map(partial(_needs_ns, self.root), columns, "Reading times"):
+            if path:
+                raise SourceError(
+                    f"{path} has INT96 times with nanoseconds, and the table has some outside the "
+                    "years 1678 to 2261. No timestamp type holds both. Exclude one such column."
+                )
+        return "us"
+
+    def _in_unit(self, unit: str) -> Footers:
+        schemas = {}
+        for footer in self.footers:
+            if str(location := self.root.at(footer.file.path)) in self.schemas:
+                with open_parquet(location, size=footer.file.size, int96_unit=unit) as parquet:
+                    schemas[id(footer.schema)] = parquet.schema_arrow
+        return replace(
+            self,
+            footers=[replace(f, schema=schemas[id(f.schema)]) for f in self.footers],
+            schemas={path: schemas[id(schema)] for path, schema in self.schemas.items()},
+        )
+
+
+def _read_footers(root: Location, files: list[PinnedFile]) -> list[_Footer]:
+    footers = []
+    for file, content in zip(files, fetch_small(root, files), strict=True):
+        try:
+            with open_parquet(root.at(file.path), size=file.size, content=content) as parquet:
+                groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
+                weights = [
+                    (group.total_byte_size / group.num_rows, index)
+                    for index, group in enumerate(groups)
+                    if group.num_rows
+                ]
+                leaves = zip(parquet.reader.column_paths, parquet.schema, strict=True)
+                int96 = [path[0] for path, leaf in leaves if leaf.physical_type == "INT96"]
+                pinned = replace(file, row_groups=[group.num_rows for group in groups])
+                heaviest = max(weights, default=(0, 0))
+                footers.append(_Footer(pinned, parquet.schema_arrow, heaviest, int96))
+        except PermissionError:
+            raise SourceError(f"{root.at(file.path)} may not be read. Grant access.") from None
+    return footers
+
+
+def _inexact(
+    reader: FileReader, doubt: tuple[PinnedFile, pa.Field, pa.DataType]
+) -> tuple[PinnedFile, pa.Field] | None:
+    file, field, wanted = doubt
+    schema = pa.schema([field])
+    groups = [index for index, rows in enumerate(file.row_groups) if rows]
+    for piece in reader.read([(file, groups)], schema, chunk_rows(schema)):
+        try:
+            piece.column(0).cast(wanted)
+        except pa.ArrowException:
+            return file, field
+    return None
+
+
+def _is_variable(kind: pa.DataType) -> bool:
+    if pa.types.is_fixed_size_list(kind):
+        return _is_variable(kind.value_type)
+    return not (pa.types.is_primitive(kind) or pa.types.is_decimal(kind))
+
+
+def variable_bytes_per_row(rows: pa.Table | pa.RecordBatch) -> float:
+    """The size of text and nested values in the first rows, once decoded."""
+    first = rows.slice(0, _PROBED_ROWS)
+    columns = [column for column in first.columns if _is_variable(column.type)]
+    decoded = [c.cast(c.type.value_type) if pa.types.is_dictionary(c.type) else c for c in columns]
+    return float(sum(column.nbytes for column in decoded) / len(first))
+
+
+def _times(root: Location, file: PinnedFile, names: list[str], unit: str) -> Iterator[pa.Array]:
+    """Every timestamp in the columns `names`, as whole numbers of `unit`."""
+
+    def leaves(values: pa.Array) -> Iterator[pa.Array]:
+        if pa.types.is_timestamp(values.type) and values.type.unit == unit:
+            yield values.cast(pa.int64())
+        elif pa.types.is_struct(values.type):
+            for child in values.flatten():
+                yield from leaves(child)
+        elif values.type.num_fields:
+            yield from leaves(values.values)
+
+    with open_parquet(root.at(file.path), True, file.size, int96_unit=unit) as parquet:
+        indices = leaf_indices(parquet, names)
+        indices = [i for i in indices if parquet.schema.column(i).physical_type == "INT96"]
+        for batch in parquet.reader.iter_batches(2**16, range(len(file.row_groups)), indices):
+            for column in batch.columns:
+                yield from leaves(column)
+
+
+def _overflows_ns(root: Location, columns: tuple[PinnedFile, list[str]]) -> bool:
+    extremes = (pc.max(pc.abs(times)).as_py() for times in _times(root, *columns, "us"))
+    return any((extreme or 0) >= _MOST_MICROSECONDS_IN_NS for extreme in extremes)
+
+
+def _needs_ns(root: Location, columns: tuple[PinnedFile, list[str]]) -> str | None:
+    # Both sides wrap around alike, so they differ only by nanoseconds.
+    pairs = zip(_times(root, *columns, "ns"), _times(root, *columns, "us"), strict=True)
+    rests = (pc.subtract(fine, pc.multiply(coarse, 1000)) for fine, coarse in pairs)
+    differ = any(pc.any(pc.is_in(rest, pa.array(range(1, 1000)))).as_py() for rest in rests)
+    return str(root.at(columns[0].path)) if differ else None

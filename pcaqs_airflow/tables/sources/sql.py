@@ -1,0 +1,141 @@
+"""A query on any SQL warehouse, fetched in batches through its Airflow hook."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from datetime import date
+from typing import Any
+
+import pyarrow as pa
+
+from pcaqs_airflow.engines import Engine
+from pcaqs_airflow.errors import SourceError
+from pcaqs_airflow.settings import Settings
+from pcaqs_airflow.storage import Connections, Location
+from pcaqs_airflow.tables import sql
+from pcaqs_airflow.tables.address import Address
+from pcaqs_airflow.tables.columns import chosen_columns
+from pcaqs_airflow.tables.parquet import ParquetTable
+from pcaqs_airflow.tables.sources.extract import write_extract
+from pcaqs_airflow.tables.systems.hook import Warehouse
+
+_BATCH_VALUES = 250_000
+_MYSQL_DRIVERS = ("MySQLdb", "pymysql")
+
+
+def open_source(address: Address, settings: Settings, connections: Connections) -> HookSource:
+    address.allow_only("table")
+    return HookSource(
+        Warehouse(address, connections), sql.Selection.of(address, settings), settings
+    )
+
+
+@dataclass(frozen=True)
+class HookSource:
+    warehouse: Warehouse
+    selection: sql.Selection
+    settings: Settings
+
+    def covers(self, place: object) -> bool:
+        """A PostgreSQL destination may be this very table, named another way."""
+        address, connections = self.warehouse.address, self.warehouse.connections
+        if getattr(getattr(place, "address", None), "system", None) != "postgres":
+            return False
+        if connections.connection(self.warehouse.conn_id).conn_type != "postgres":
+            return False
+        from pcaqs_airflow.tables.sources import postgres
+
+        direct = replace(address, path=f"{self.warehouse.conn_id}@")
+        return postgres.open_source(direct, self.settings, connections).covers(place)
+
+    def pin(self, extract: Location, engine: Engine) -> ParquetTable:
+        with (
+            self.warehouse.hook(SourceError, f"read {self.warehouse.address}") as hook,
+            closing(hook.get_conn()) as connection,
+        ):
+            statement = self._statement(hook, connection)
+            with closing(self._execute(hook, connection, statement)) as cursor:
+                names = [column[0] for column in cursor.description]
+                if not (self.settings.columns or self.settings.exclude):
+                    chosen_columns(names, self.settings)
+                schema = pa.schema([(name, pa.null()) for name in names])
+                version = f"{self.warehouse.conn_id}, in one query"
+                return write_extract(_pieces(cursor, names), schema, extract, engine, version)
+
+    def _statement(self, hook: Any, connection: Any) -> str:
+        """The user's query is wrapped only if need be, since some dialects limit subqueries."""
+        marks = hook.escape_word_format.format("")
+        name = self.selection.table and sql.qualified(sql.name_parts(self.selection.table), marks)
+        if not (self.settings.columns or self.settings.exclude):
+            bare = not self.selection.where and self.selection.query
+            return bare or self.selection.select("*", name)
+        nothing = replace(self.selection, where="1 = 0").select("*", name)
+        with closing(self._execute(hook, connection, nothing)) as cursor:
+            names = chosen_columns([column[0] for column in cursor.description], self.settings)
+            cursor.fetchall()
+        return self.selection.select(", ".join(sql.quote(n, marks) for n in names), name)
+
+    def _execute(self, hook: Any, connection: Any, statement: str) -> Any:
+        driver = type(connection).__module__.partition(".")[0]
+        is_mysql = driver in (*_MYSQL_DRIVERS, "mysql")
+        text, values = sql.bind(statement, self.settings.params, lambda _: "\0", is_mysql)
+        if values and hook.placeholder == "%s" and driver != "mysql":
+            text = text.replace("%", "%%")
+        text = text.replace("\0", hook.placeholder)
+        if driver == "sqlite3":  # Its adapters for these are deprecated.
+            values = [str(value) if isinstance(value, date) else value for value in values]
+        if driver in _MYSQL_DRIVERS:  # Their default cursor loads the whole result.
+            cursor = connection.cursor(sys.modules[f"{driver}.cursors"].SSCursor)
+        else:
+            cursor = connection.cursor()
+        cursor.execute(*([text, tuple(values)] if values else [text]))
+        if cursor.description is None:
+            raise SourceError("The query returns no result. Give a SELECT.")
+        return cursor
+
+
+def _pieces(cursor: Any, names: Sequence[str]) -> Iterator[pa.Table]:
+    """Drivers share no way to name types, so the values show them, and they may widen."""
+    types = [pa.null()] * len(names)
+    while rows := cursor.fetchmany(max(_BATCH_VALUES // len(names), 1)):
+        columns = zip(names, zip(*rows, strict=True), types, strict=True)
+        arrays = [_array(name, values, so_far) for name, values, so_far in columns]
+        types = [array.type for array in arrays]
+        yield pa.Table.from_arrays(arrays, names)
+
+
+def _array(name: str, values: Sequence[Any], so_far: pa.DataType) -> pa.Array:
+    try:
+        try:
+            array = pa.array(values)
+        except OverflowError:
+            array = pa.array(values, pa.uint64())
+        if pa.types.is_null(array.type):
+            return array.cast(so_far)
+        if pa.types.is_decimal128(array.type):  # The digits seen so far say nothing of the rest.
+            return array.cast(pa.decimal128(38, array.type.scale))
+        if pa.types.is_integer(array.type) and pa.types.is_floating(so_far):
+            return array.cast(so_far)
+        if (
+            pa.types.is_null(so_far)
+            or pa.types.is_nested(so_far)
+            or _kind(so_far) == _kind(array.type)
+        ):
+            return array
+        raise pa.ArrowInvalid(f"it was {so_far}, and then {array.type}")
+    except (pa.ArrowException, OverflowError):
+        kinds = {type(value).__name__ for value in values if value is not None}
+        earlier = "" if pa.types.is_null(so_far) else f" after {so_far}"
+        raise SourceError(
+            f"Column {name!r} holds values ({', '.join(sorted(kinds))}{earlier}) that no one type "
+            "keeps exactly. Cast it in the query, or exclude it."
+        ) from None
+
+
+def _kind(kind: pa.DataType) -> object:
+    types = pa.types
+    is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)
+    return "number" if is_number else kind.id

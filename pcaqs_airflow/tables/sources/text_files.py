@@ -1,0 +1,211 @@
+"""CSV and JSON Lines through DuckDB's readers, which find the dialect and split the values."""
+
+from __future__ import annotations
+
+import glob
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import IO, Any
+
+import pyarrow as pa
+from duckdb import list_type, map_type, sqltypes, struct_type
+from fsspec import AbstractFileSystem
+
+from pcaqs_airflow.errors import SourceError
+from pcaqs_airflow.storage import Location
+from pcaqs_airflow.tables.parquet import PinnedFile
+from pcaqs_airflow.tables.sql import quote
+from pcaqs_airflow.tables.systems import duckdb
+from pcaqs_airflow.tables.systems.faults import translated
+
+log = logging.getLogger(__name__)
+
+UNNAMED = re.compile(r"column\d+")
+_NOTHING = "(empty)"
+_SEPARATORS = ",;\t|"
+_KEPT_IN_JSON = ("boolean", "bigint", "double", "varchar")
+
+
+@dataclass(frozen=True)
+class TextFile:
+    """A file, and the arguments with which `reader` splits it into `columns`."""
+
+    pinned: PinnedFile
+    reader: str
+    arguments: Mapping[str, Any]
+
+    @property
+    def columns(self) -> Mapping[str, str]:
+        """Each column's DuckDB type."""
+        return self.arguments["columns"]  # type: ignore[no-any-return]
+
+
+class TextReader:
+    def __init__(self, connection: duckdb.Connection, root: Location) -> None:
+        self._connection = connection
+        self._root = root
+        if not root.is_local:
+            connection.register_filesystem(_Store(root))
+
+    def csv(self, file: PinnedFile, options: Mapping[str, Any]) -> TextFile:
+        """Every column is text, unless the user gave it a type."""
+        given = {"quote": '"', "comment": "", **options}
+        types = given.pop("types", {})
+        with self._reading(file):
+            (found,) = self._call("sniff_csv", file, given).to_arrow_table().to_pylist()
+        names = [column["name"] for column in found["Columns"]]
+        self._check_dialect(file, found, names, options)
+        given.pop("names", None)
+        arguments = {
+            "delim": found["Delimiter"],
+            # The first rows may have no quote for the sniffer to see.
+            "escape": given["quote"] if found["Escape"] == _NOTHING else found["Escape"],
+            "skip": found["SkipRows"],
+            "header": found["HasHeader"],
+            "allow_quoted_nulls": False,
+            "buffer_size": 8 * 2**20
+            if "max_line_size" not in given
+            else 4 * int(given["max_line_size"]),
+            **given,
+            "auto_detect": False,
+            "columns": {name: types.get(name, "VARCHAR") for name in names},
+        }
+        return TextFile(file, "read_csv", arguments)
+
+    def json(self, files: Sequence[PinnedFile], options: Mapping[str, Any]) -> list[TextFile]:
+        """Every line is looked at, or a key that first appears late would be dropped."""
+        given = dict(options)
+        types = given.pop("types", {})
+        everything = {"sample_size": -1, "maximum_sample_files": -1, "union_by_name": True}
+        with self._reading(*files):
+            found = self._call("read_json", list(files), {**given, **everything, "records": "true"})
+            pairs = zip(found.columns, found.types, strict=True)
+            columns = {name: types.get(name, str(_as_written(kind))) for name, kind in pairs}
+        return [TextFile(file, "read_json", {**given, "columns": columns}) for file in files]
+
+    def batches(self, file: TextFile, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """Those of `names` that the file has. Rows of nothing but separators are left out."""
+        with self._reading(file.pinned):
+            rows = self._call(file.reader, file.pinned, file.arguments, _select(file, names))
+            yield from rows.to_arrow_reader(duckdb.BATCH_ROWS)
+
+    def arrow_type(self, name: str) -> pa.DataType:
+        with duckdb.errors_as(SourceError, "use read_options"):
+            query = f"SELECT NULL::{self._connection.sqltype(name)}"
+            return self._connection.sql(query).to_arrow_table().schema[0].type
+
+    def _call(
+        self,
+        function: str,
+        files: PinnedFile | list[PinnedFile],
+        arguments: Mapping[str, Any],
+        query: str = "FROM \0",
+    ) -> Any:
+        paths = [self._path(f) for f in files] if isinstance(files, list) else self._path(files)
+        if function != "sniff_csv":
+            arguments = {**arguments, "hive_partitioning": False}
+        call = f"{function}(?{''.join(f', {quote(name)} = ?' for name in arguments)})"
+        return self._connection.sql(query.replace("\0", call), params=[paths, *arguments.values()])
+
+    def _path(self, file: PinnedFile) -> str:
+        if self._root.is_local:
+            return glob.escape(file.path)
+        return f"{_Store.protocol}://{file.path.encode().hex()}.{file.path.rpartition('.')[2][-3:]}"
+
+    def _reading(self, *files: PinnedFile) -> AbstractContextManager[None]:
+        place = self._root.at(files[0].path) if len(files) == 1 else self._root
+        return translated(SourceError, f"read {place}", duckdb.is_certain, reword=_without_rows)
+
+    def _check_dialect(
+        self,
+        file: PinnedFile,
+        found: Mapping[str, Any],
+        names: list[str],
+        options: Mapping[str, Any],
+    ) -> None:
+        """Where the sniffer may have given up, or dropped rows, the user decides or is told."""
+        place, skipped = self._root.at(file.path), found["SkipRows"]
+        if len(names) == 1 and set(names[0]) & set(_SEPARATORS) and "delim" not in options:
+            raise SourceError(
+                f"The lines of {place} do not all have the same number of fields. Mend the file, "
+                'or set read_options such as {"delim": ",", "null_padding": true}, "skip" or "quote".'
+            )
+        if skipped and "skip" not in options:
+            if not found["HasHeader"] or _are_numbers(names):
+                raise SourceError(
+                    f"The first {skipped} lines of {place} have other fields than the rest. Mend "
+                    f'the file, or set read_options to {{"skip": {skipped}}} or {{"null_padding": true}}.'
+                )
+            log.warning(
+                "%s: skipping %d lines above the header (read_options: skip)", place, skipped
+            )
+        if {"header", "names"} & set(options):
+            return
+        if not found["HasHeader"]:
+            log.warning('%s seems to have no header. If it has, set {"header": true}.', place)
+        elif _are_numbers(names):
+            log.warning(
+                '%s has numbers for a header. If it has none, set {"header": false}.', place
+            )
+
+
+def _are_numbers(names: Sequence[str]) -> bool:
+    return 2 * sum(bool(re.fullmatch(r"[-+]?[\d.,_]+", name)) for name in names) >= len(names)
+
+
+def _select(file: TextFile, names: Sequence[str]) -> str:
+    held = {name: quote(name) for name in names if name in file.columns}
+    unquoted = {n: f"{c} ->> '$' AS {c}" for n, c in held.items() if file.columns[n] == "JSON"}
+    selected = ", ".join({**held, **unquoted}.values()) or "NULL"
+    filled = " OR ".join(f"{quote(name)} IS NOT NULL" for name in file.columns)
+    may_be_blank = file.reader == "read_csv" and len(file.columns) > 1
+    return f"SELECT {selected} FROM \0" + (f" WHERE {filled}" if may_be_blank else "")
+
+
+def _as_written(kind: sqltypes.DuckDBPyType) -> sqltypes.DuckDBPyType:
+    """DuckDB would guess that a string such as `01-02-03` is a date."""
+    if kind.id == "struct":
+        return struct_type({name: _as_written(child) for name, child in kind.children})
+    if kind.id == "list":
+        return list_type(_as_written(kind.children[0][1]))  # type: ignore[arg-type]
+    if kind.id == "map":
+        return map_type(sqltypes.VARCHAR, _as_written(kind.children[1][1]))  # type: ignore[arg-type]
+    return kind if kind.id in _KEPT_IN_JSON else sqltypes.VARCHAR
+
+
+def _without_rows(message: str) -> str:
+    """DuckDB quotes the whole line, excluded columns and all, and then lists every option."""
+    message = re.sub(
+        r"Original Line:.*?\n(?=Expected|Invalid|Error|Value|Maximum)", "", message, flags=re.DOTALL
+    )
+    cause = re.split(r"\n+(?:Possible|The search space|\s*file ?=|Try )", message)[0]
+    return (
+        f"{cause.rstrip('. ')}. For CSV, read_options can set delim, quote, escape, skip, comment, "
+        "null_padding and encoding (latin-1 or utf-16)"
+    )
+
+
+class _Store(AbstractFileSystem):
+    """Lends DuckDB a store and its credentials. Paths are in hex, so none is taken for a glob."""
+
+    protocol = "pcaqs"
+    cachable = False
+
+    def __init__(self, root: Location) -> None:
+        super().__init__()
+        self._root = root
+
+    def _location(self, path: str) -> Location:
+        return self._root.at(bytes.fromhex(self._strip_protocol(path).partition(".")[0]).decode())
+
+    def info(self, path: str, **_: Any) -> dict[str, Any]:
+        return {**self._root.fs.info(self._location(path).path), "name": self._strip_protocol(path)}
+
+    def modified(self, path: str) -> Any:
+        return self._root.fs.modified(self._location(path).path)
+
+    def _open(self, path: str, *_: Any, **__: Any) -> IO[bytes]:
+        return self._location(path).open()

@@ -1,0 +1,80 @@
+"""Delta Lake, through delta-rs."""
+
+from __future__ import annotations
+
+import re
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from deltalake import DeltaTable
+from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
+from fsspec.asyn import sync
+
+from pcaqs_airflow.errors import PcaqsError, SettingsError
+from pcaqs_airflow.storage import S3_SCHEMES, Connections, Location, locate
+from pcaqs_airflow.tables.address import Address
+from pcaqs_airflow.tables.systems.faults import translated
+
+_PASSING = re.compile(r"error sending request|timed out|No space left|Generic \w+ error|50\d ")
+_CERTAIN = re.compile(r"not found|No such file|Parquet|403|append-only|Invalid data", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class DeltaFolder:
+    """`delta:///path` or `delta+s3://conn_id@bucket/path`"""
+
+    address: Address
+    location: Location
+
+    @classmethod
+    def at(cls, address: Address, connections: Connections) -> DeltaFolder:
+        uri = f"{address.store}://{address.path}" if address.store else address.path
+        location = locate(uri, connections)
+        if location.conn_id and location.scheme not in S3_SCHEMES:
+            raise SettingsError(
+                f"{address} names a connection, which Delta tables can use only on S3. "
+                "Leave it out, to use the credentials in the environment."
+            )
+        return cls(address, location)
+
+    @property
+    def uri(self) -> str:
+        return str(Location(self.location.fs, self.location.path, self.location.scheme))
+
+    def load(self, version: int | None = None) -> DeltaTable | None:
+        if self.location.is_local and not (self.location / "_delta_log").info():
+            return None
+        try:
+            return DeltaTable(self.uri, version, self.storage_options())
+        except TableNotFoundError:
+            return None
+
+    def storage_options(self) -> dict[str, str] | None:
+        """The endpoint and keys that the connection's own file system resolved."""
+        if self.location.scheme not in S3_SCHEMES:
+            return None
+        fs = self.location.fs
+        client = fs.connect()
+        options = {"aws_region": client.meta.region_name, "aws_conditional_put": "etag"}
+        if not client.meta.endpoint_url.endswith(".amazonaws.com"):
+            options["aws_endpoint_url"] = client.meta.endpoint_url
+            options["aws_allow_http"] = str(client.meta.endpoint_url.startswith("http:")).lower()
+        if credentials := client._request_signer._credentials:
+            keys: Any = sync(fs.loop, credentials.get_frozen_credentials)
+            options["aws_access_key_id"] = keys.access_key
+            options["aws_secret_access_key"] = keys.secret_key
+            options["aws_session_token"] = keys.token
+        else:
+            options["aws_skip_signature"] = "true"
+        return {name: value for name, value in options.items() if value and value != "aws-global"}
+
+    def errors_as(self, kind: type[PcaqsError], verb: str) -> AbstractContextManager[None]:
+        return translated(kind, f"{verb} {self.address}", _is_certain)
+
+
+def _is_certain(error: Exception) -> bool:
+    if _CERTAIN.search(str(error)) and not re.search("request|space left", str(error)):
+        return True
+    ours = isinstance(error, DeltaError | ValueError) and not isinstance(error, CommitFailedError)
+    return ours and not _PASSING.search(str(error))

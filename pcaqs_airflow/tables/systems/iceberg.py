@@ -1,0 +1,77 @@
+"""Apache Iceberg, through PyIceberg."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from pyiceberg import exceptions
+from pyiceberg.catalog import Catalog, load_catalog
+from pyiceberg.table import Table
+
+from pcaqs_airflow.errors import PcaqsError, SettingsError
+from pcaqs_airflow.storage import Connections
+from pcaqs_airflow.tables.address import Address
+from pcaqs_airflow.tables.sql import name_parts
+from pcaqs_airflow.tables.systems.faults import translated
+
+_CERTAIN = (
+    ValueError,
+    TypeError,
+    NotImplementedError,
+    FileNotFoundError,
+    PermissionError,
+    exceptions.BadRequestError,
+    exceptions.ForbiddenError,
+    exceptions.NoSuchNamespaceError,
+    exceptions.NoSuchPropertyException,
+    exceptions.NotInstalledError,
+    exceptions.ResolveError,
+    exceptions.UnauthorizedError,
+    exceptions.ValidationError,
+)
+_SECRET_PROPERTY = re.compile(r"password|secret|token|credential|key", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class IcebergTable:
+    """`iceberg://catalog/namespace.table`, or `iceberg://conn_id@catalog/namespace.table`
+
+    The catalog's properties come from PyIceberg's configuration, then the connection's extras,
+    then the URI's options.
+    """
+
+    address: Address
+    connections: Connections
+
+    def __post_init__(self) -> None:
+        if "/" not in self.address.path or len(self.identifier) < 2:
+            raise SettingsError(f"{self} names no table. Write iceberg://catalog/namespace.table.")
+
+    def __str__(self) -> str:
+        return str(self.address)
+
+    @property
+    def identifier(self) -> tuple[str, ...]:
+        return tuple(name_parts(self.address.path.partition("/")[2].replace("/", ".")))
+
+    @contextmanager
+    def catalog(self, kind: type[PcaqsError], verb: str) -> Iterator[Catalog]:
+        conn_id, _, name = self.address.path.partition("/")[0].rpartition("@")
+        extras = self.connections.connection(conn_id).extra_dejson if conn_id else {}
+        properties = {key: str(value) for key, value in {**extras, **self.address.options}.items()}
+        properties.pop("snapshot", None)
+        secrets = [value for key, value in properties.items() if _SECRET_PROPERTY.search(key)]
+        with (
+            translated(kind, f"{verb} {self}", lambda error: isinstance(error, _CERTAIN), secrets),
+            closing(load_catalog(name or conn_id or None, **properties)) as catalog,
+        ):
+            yield catalog
+
+    def load(self, catalog: Catalog) -> Table | None:
+        try:
+            return catalog.load_table(self.identifier)
+        except (exceptions.NoSuchTableError, exceptions.NoSuchNamespaceError):
+            return None

@@ -1,0 +1,131 @@
+"""PostgreSQL, through ADBC."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from adbc_driver_postgresql import dbapi
+
+from pcaqs_airflow.errors import PcaqsError, SettingsError
+from pcaqs_airflow.storage import Connections
+from pcaqs_airflow.tables import sql
+from pcaqs_airflow.tables.address import Address
+from pcaqs_airflow.tables.systems.faults import translated
+
+_LIBPQ_EXTRA = re.compile(
+    r"ssl\w+|gss\w+|krbsrvname|keepalives\w*|options|application_name|connect_timeout|passfile"
+    r"|service|target_session_attrs|channel_binding|tcp_user_timeout|host|hostaddr"
+)
+# Connections, rollbacks, resources, locks, operators' actions, the system, and a failover.
+_PASSING_STATES = ("08", "40", "53", "55", "57", "58", "XX", "25P03")
+_REFUSALS = re.compile(
+    r"authentication failed|no password supplied|does not exist|no pg_hba|invalid |not permitted"
+)
+# Values that travel as text must be exact, and mean the same on any server.
+_SESSION = """
+    SET LOCAL DateStyle = 'ISO'; SET LOCAL IntervalStyle = 'iso_8601';
+    SET LOCAL extra_float_digits = 3; SET LOCAL standard_conforming_strings = on;
+    SET LOCAL TimeZone = 'UTC'; SET LOCAL client_encoding = 'UTF8'
+"""
+
+
+@dataclass(frozen=True)
+class Session:
+    """One transaction. It is rolled back unless it is committed."""
+
+    connection: Any
+
+    def run(self, statement: str) -> None:
+        with closing(self.connection.cursor()) as cursor:
+            cursor.executescript(statement)
+
+    def rows(self, query: str, values: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
+        with closing(self.connection.cursor()) as cursor:
+            cursor.execute(query, list(values) or None)
+            return list(cursor.fetchall())
+
+    def find(self, name: str) -> str | None:
+        """The quoted name of the table written as `name`, or else as SQL would fold it."""
+        for spelling in (name, folded(name)):
+            quoted = sql.qualified(sql.name_parts(spelling))
+            if self.rows("SELECT to_regclass($1) IS NOT NULL", [quoted])[0][0]:
+                return quoted
+        return None
+
+    def tables_read_by(self, select: str) -> set[tuple[Any, ...]]:
+        """Each table, view and partition behind `select`, named alike through any connection.
+
+        A standby names them as its primary does.
+        """
+        self.run(f"{select} LIMIT 0")
+        return set(
+            self.rows(
+                """SELECT l.database::int8, c.oid::int8, c.relname::text, c.xmin::text
+                FROM pg_locks l JOIN pg_class c ON c.oid = l.relation
+                WHERE l.pid = pg_backend_pid() AND c.oid >= 16384"""
+            )
+        )
+
+
+def folded(name: str) -> str:
+    return re.sub(
+        r'"[^"]*"|[^"]+', lambda part: part[0] if '"' in part[0] else part[0].lower(), name
+    )
+
+
+@dataclass(frozen=True)
+class PostgresTable:
+    """`postgresql://user:password@host/database?table=name`, or `postgresql://conn_id@?table=`"""
+
+    address: Address
+    connections: Connections
+
+    def __str__(self) -> str:
+        return str(self.address)
+
+    @contextmanager
+    def transaction(
+        self, kind: type[PcaqsError], verb: str, isolation: str = "READ COMMITTED"
+    ) -> Iterator[Session]:
+        uri, secrets = self._libpq_uri()
+        with translated(kind, f"{verb} {self}", _is_certain, secrets):
+            connection = dbapi.connect(uri, autocommit=True)
+            with closing(connection):
+                session = Session(connection)
+                session.run(f"BEGIN ISOLATION LEVEL {isolation}; {_SESSION}")
+                yield session
+
+    def _libpq_uri(self) -> tuple[str, list[str | None]]:
+        options: Mapping[str, Any] = {k: v for k, v in self.address.options.items() if k != "table"}
+        user, password = self.address.login or (None, None)
+        server, _, database = self.address.path.partition("/")
+        if server.endswith("@"):
+            stored = self.connections.connection(server[:-1])
+            if stored.conn_type not in ("postgres", "postgresql", "generic"):
+                raise SettingsError(
+                    f"The connection {server[:-1]!r} is of type {stored.conn_type}, not postgres. "
+                    f"Write sql://{server[:-1]}."
+                )
+            extras = {k: v for k, v in stored.extra_dejson.items() if _LIBPQ_EXTRA.fullmatch(k)}
+            options = {"host": stored.host, "port": stored.port, **extras, **options}
+            user, password, server = stored.login, stored.password, ""
+            database = database or quote(stored.schema or "", safe="")
+        options = {"connect_timeout": 30, "user": user, "password": password, **options}
+        query = urlencode(
+            {k: v for k, v in options.items() if v not in (None, "")}, quote_via=quote
+        )
+        secrets = [options["password"], options.get("sslpassword")]
+        return f"postgresql://{server}/{database}?{query}", secrets
+
+
+def _is_certain(error: Exception) -> bool:
+    if state := getattr(error, "sqlstate", None):
+        return not state.startswith(_PASSING_STATES)
+    if "Failed to connect" in str(error):
+        return bool(_REFUSALS.search(str(error)))
+    return isinstance(error, dbapi.NotSupportedError | dbapi.DataError)

@@ -1,0 +1,183 @@
+"""PostgreSQL and MariaDB on loopback, each in a temporary folder.
+
+`postgres` and `mariadb` are fixtures that give a test an empty database of its own.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
+from urllib.parse import quote
+
+import pytest
+
+USER = "sampler"
+PASSWORD = "s3cr3t/p@ss"
+
+
+@dataclass(frozen=True)
+class Database:
+    scheme: str
+    port: int
+    name: str
+
+    @property
+    def uri(self) -> str:
+        login = f"{USER}:{quote(PASSWORD, safe='')}"
+        return f"{self.scheme}://{login}@127.0.0.1:{self.port}/{self.name}"
+
+    def connect(self, autocommit: bool = True) -> Any:
+        if self.scheme == "postgresql":
+            from adbc_driver_postgresql import dbapi
+
+            return dbapi.connect(self.uri, autocommit=autocommit)
+        import pymysql
+
+        login = {"user": USER, "password": PASSWORD, "database": self.name}
+        return pymysql.connect(host="127.0.0.1", port=self.port, autocommit=autocommit, **login)
+
+    def run(self, *statements: str) -> None:
+        with closing(self.connect()) as connection:
+            for statement in statements:
+                with closing(connection.cursor()) as cursor:
+                    getattr(cursor, "executescript", cursor.execute)(statement)
+
+    def rows(self, query: str) -> list[tuple[Any, ...]]:
+        with closing(self.connect()) as connection, closing(connection.cursor()) as cursor:
+            cursor.execute(query)
+            return list(cursor.fetchall())
+
+    def create_another(self) -> Database:
+        name = f"test_{uuid.uuid4().hex}"
+        self.run(f"CREATE DATABASE {name}")
+        return replace(self, name=name)
+
+
+def unavailable(what: str) -> NoReturn:
+    reason = f"{what} is not installed. See .ci/install-services."
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+@contextmanager
+def running_postgres() -> Iterator[Database]:
+    debian = sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin")), reverse=True)
+    initdb, server = (_program(name, debian) for name in ("initdb", "postgres"))
+    database = Database("postgresql", _free_port(), "postgres")
+    with _server_home("postgres") as (home, start):
+        (home / "password").write_text(PASSWORD)
+        login = ["-U", USER, "--pwfile=password", "--auth=scram-sha-256"]
+        _finish(
+            start([initdb, "-D", "data", "--no-sync", "-E", "UTF8", "--no-locale", *login]), home
+        )
+        address = ["-h", "127.0.0.1", "-p", str(database.port), "-k", ""]
+        with _serving(
+            start([server, "-D", "data", "-F", *address]), database, home, signal.SIGQUIT
+        ):
+            yield database
+
+
+@contextmanager
+def running_mariadb() -> Iterator[Database]:
+    install, server = (_program(name, ["/usr/sbin"]) for name in ("mariadb-install-db", "mariadbd"))
+    database = Database("mysql", _free_port(), "mysql")
+    with _server_home("mysql") as (home, start):
+        shared = ["--no-defaults", f"--datadir={home}/data", "--innodb-log-file-size=8M"]
+        _finish(start([install, *shared, "--skip-test-db", "--skip-name-resolve"]), home)
+        grant = f"GRANT ALL ON *.* TO {USER}@'127.0.0.1' IDENTIFIED BY '{PASSWORD}';\n"
+        (home / "init.sql").write_text(grant)
+        options = [
+            "--bind-address=127.0.0.1",
+            f"--port={database.port}",
+            f"--socket={home}/socket",
+            f"--init-file={home}/init.sql",
+            "--skip-name-resolve",
+            "--character-set-server=utf8mb4",
+        ]
+        with _serving(start([server, *shared, *options]), database, home, signal.SIGKILL):
+            yield database
+
+
+def _program(name: str, folders: list[str]) -> str:
+    path = os.pathsep.join([*folders, os.environ.get("PATH", "")])
+    return shutil.which(name, path=path) or unavailable(name)
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def _server_home(account: str) -> Iterator[tuple[Path, Callable[[list[str]], subprocess.Popen]]]:
+    """Neither server runs as root, so root lends the folder to the server's own account."""
+    user = account if os.geteuid() == 0 else None
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        if user:
+            shutil.chown(folder, user)
+        yield (
+            Path(folder),
+            lambda command: subprocess.Popen(
+                command, cwd=folder, user=user, stdout=log, stderr=log
+            ),
+        )
+
+
+def _finish(process: subprocess.Popen, home: Path) -> None:
+    assert process.wait() == 0, (home / "log").read_text()
+
+
+@contextmanager
+def _serving(
+    process: subprocess.Popen, database: Database, home: Path, stop: int
+) -> Iterator[None]:
+    try:
+        deadline = time.monotonic() + 120
+        while True:
+            try:
+                database.rows("SELECT 1")
+                break
+            except ImportError as error:
+                unavailable(str(error.name))
+            except Exception:
+                waiting = process.poll() is None and time.monotonic() < deadline
+                assert waiting, (home / "log").read_text()
+                time.sleep(0.1)
+        yield
+    finally:
+        process.send_signal(stop)
+        process.wait()
+
+
+@pytest.fixture(scope="session")
+def postgres_server() -> Iterator[Database]:
+    with running_postgres() as database:
+        yield database
+
+
+@pytest.fixture(scope="session")
+def mariadb_server() -> Iterator[Database]:
+    with running_mariadb() as database:
+        yield database
+
+
+@pytest.fixture
+def postgres(postgres_server: Database) -> Database:
+    return postgres_server.create_another()
+
+
+@pytest.fixture
+def mariadb(mariadb_server: Database) -> Database:
+    return mariadb_server.create_another()
