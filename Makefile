@@ -1,0 +1,45 @@
+# Each target makes its own environment with pip. `make test VENV=path` uses yours, untouched.
+PYTHON ?= python3
+DEMO_HOME ?= .demo
+PYTEST_ARGS ?=
+
+demo_venv := $(or $(VENV),.venv-demo)
+test_venv := $(or $(VENV),.venv)
+lowest_venv := $(or $(VENV),.venv-lowest)
+installed = $(if $(VENV),,$(1)/.installed)
+pytest = bin/python -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+
+.PHONY: help demo check test test-lowest clean
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' $(MAKEFILE_LIST)
+
+demo: $(call installed,$(demo_venv)) ## Downsample real flights through real Airflow
+	@$(demo_venv)/bin/python scripts/demo.py $(DEMO_HOME)
+
+check: $(call installed,$(test_venv)) ## Lint, and check the types and the layers
+	$(test_venv)/bin/ruff check .
+	$(test_venv)/bin/ruff format --check .
+	$(test_venv)/bin/mypy
+	@if grep -q '^\[tool.importlinter' pyproject.toml; then $(test_venv)/bin/lint-imports; fi
+
+test: check ## Check, then run every test
+	$(test_venv)/$(pytest)
+
+test-lowest: $(call installed,$(lowest_venv)) ## Run the provider's tests on the lowest Airflow
+	$(lowest_venv)/$(pytest) tests/provider
+
+clean: ## Remove the environments and the demo's files
+	rm -rf .venv .venv-demo .venv-lowest .demo
+
+.venv-demo/.installed: requirements = -e ".[demo]"
+.venv/.installed: requirements = -e ".[test]"
+.venv-lowest/.installed: requirements = -e ".[demo,duckdb,s3]" -r tests/provider/lowest-airflow.txt
+.venv-lowest/.installed: tests/provider/lowest-airflow.txt
+
+.venv/.installed .venv-demo/.installed .venv-lowest/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	@echo "Installing into $(@D), which takes a few minutes the first time ..."
+	@$(PYTHON) -m venv $(@D)
+	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(requirements)
+	@touch $@

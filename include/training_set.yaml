@@ -1,0 +1,12 @@
+# The settings of dags/training_set_refresh.py. Outside Airflow:
+#   pcaqs run payments/ training_set.parquet --config include/training_set.yaml
+
+# All fraud and 5% of the rest, with weights that restore the true balance.
+stratify_by: fraud
+class_rates: {1: 1.0}
+rate: 0.05
+
+# A payment's draw comes from its id, so most of the set stays the same from night to night.
+key: payment_id
+selection: random
+reuse: true

@@ -1,0 +1,35 @@
+"""The published sample as an Airflow asset."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from airflow.sdk import Asset, AssetAlias
+from airflow.sdk.definitions.asset import AssetRef
+
+from pcaqs_airflow.provider.datasets import file_dataset
+from pcaqs_airflow.settings import parsers
+
+_EVENT_FACTS = ("destination", "rows", "source_rows", "metrics", "sha256", "as_of", "run", "report")
+_TEMPLATE = re.compile(r"\{[{%#]")
+
+
+def default_asset(destination: Any, name: str) -> Asset:
+    """A file known at parse time goes by its URI, less the connection. Anything else by `name`."""
+    with suppress(ValueError):  # It is an XComArg, or a URI that Airflow will not have.
+        place = parsers.location(destination)
+        if not _TEMPLATE.search(place) and (dataset := file_dataset(place)):
+            return Asset(dataset.uri)
+    return Asset(name)
+
+
+def describe_publication(events: Any, outlets: Iterable[Any], result: Mapping[str, Any]) -> None:
+    extra = {name: result[name] for name in _EVENT_FACTS}
+    for outlet in outlets:
+        if isinstance(outlet, AssetAlias):
+            events[outlet].add(default_asset(result["destination"], outlet.name), extra=extra)
+        elif isinstance(outlet, Asset | AssetRef):
+            events[outlet].extra.update(extra)

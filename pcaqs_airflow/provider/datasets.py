@@ -1,0 +1,75 @@
+"""Names for tables, as OpenLineage spells them: the same for any connection, and never secret."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pcaqs_airflow.redaction import redact
+from pcaqs_airflow.tables.address import Address
+
+if TYPE_CHECKING:
+    from pcaqs_airflow.storage import Connections
+
+_LOCAL = "file"
+_POSTGRES_PORT = 5432
+
+
+@dataclass(frozen=True)
+class Dataset:
+    namespace: str
+    name: str
+
+    @property
+    def uri(self) -> str:
+        local = self.namespace == _LOCAL
+        return f"file://{self.name}" if local else f"{self.namespace}/{self.name}"
+
+
+def file_dataset(uri: str) -> Dataset | None:
+    """None for a table, for a URI with credentials, and for a relative path."""
+    if redact(uri) != uri or Address.parse(uri):
+        return None
+    scheme, separator, rest = uri.partition("://")
+    if not separator or scheme in (_LOCAL, "local"):
+        path = rest if separator else uri
+        return Dataset(_LOCAL, os.path.normpath(path)) if Path(path).is_absolute() else None
+    authority, _, key = rest.partition("/")
+    return Dataset(f"{scheme}://{authority.rpartition('@')[2]}", key.rstrip("/") or "/")
+
+
+def dataset_at(uri: str, connections: Connections) -> Dataset:
+    """A database that is read by a query is named as a whole, since queries are private."""
+    address = Address.parse(uri)
+    if address is None:
+        return _files(uri)
+    table = address.options.get("table")
+    if address.system == "delta":
+        return _files(f"{address.store}://{address.path}" if address.store else address.path)
+    if address.system == "duckdb":
+        return Dataset(f"duckdb://{_files(address.path).name}", table or "query")
+    server, _, database = address.path.partition("/")
+    if address.system == "iceberg":
+        return Dataset(f"iceberg://{server.rpartition('@')[2]}", database)
+
+    system, server = address.system, server.rpartition("@")[2] or server
+    if system == "sql" or server.endswith("@"):
+        stored = connections.connection(server.rstrip("@"))
+        system = stored.conn_type if system == "sql" else system
+        host = (stored.host or "").rpartition("@")[2]
+        server, database = (
+            host + (f":{stored.port}" if stored.port else ""),
+            database or stored.schema,
+        )
+    if system == "postgres":
+        server = server if ":" in server else f"{server}:{_POSTGRES_PORT}"
+        table = f"public.{table}" if table and "." not in table else table
+    name = ".".join(filter(None, [database, table])) or "query"
+    return Dataset(redact(f"{system}://{server}"), name)
+
+
+def _files(uri: str) -> Dataset:
+    absolute = uri if "://" in uri else str(Path(uri).expanduser().absolute())
+    return file_dataset(absolute) or Dataset(_LOCAL, redact(uri))

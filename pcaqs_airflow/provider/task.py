@@ -1,0 +1,59 @@
+"""How every operator here fails, stops and reports progress."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from airflow.providers.common.compat.sdk import AirflowFailException
+from airflow.sdk import BaseOperator
+
+from pcaqs_airflow.errors import PcaqsError
+from pcaqs_airflow.redaction import redact
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+log = logging.getLogger(__name__)
+
+
+class PcaqsOperator(BaseOperator):
+    """A certain failure fails the task at once. Any other is left to Airflow's retries."""
+
+    ui_color = "#d9ecf2"
+    _working = False
+
+    def work(self, context: Context) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        self._working = True
+        try:
+            return self.work(context)
+        except PcaqsError as error:
+            message = redact(str(error))
+        finally:
+            self._working = False
+        # Raised out here, so that the log has the message without the stage's traceback.
+        raise AirflowFailException(message)
+
+    def on_kill(self) -> None:
+        """Airflow's SIGTERM handler only calls this, and the work would go on if it returned."""
+        if self._working:
+            raise SystemExit(128 + signal.SIGTERM)
+
+
+@dataclass
+class ProgressLog:
+    """Logs a line now and then, and none for a short scan."""
+
+    every_seconds: float = 30
+    logged_at: float = field(default_factory=time.monotonic)
+
+    def __call__(self, label: str, done: int, total: int) -> None:
+        if time.monotonic() - self.logged_at >= self.every_seconds:
+            self.logged_at = time.monotonic()
+            log.info("%s: %d%% done", label, 100 * done // total)
