@@ -58,7 +58,7 @@ def validate(job: Job) -> dict[str, Any]:
     page = str(shelf.folder / PAGE)
     result = attempt.finish(facts_of(report, page), files)
     if not report.passed:
-        raise GateRefusedError(refusal(report, page))
+        raise GateRefusedError(refusal(report, page), result)
     log.info("%s Report: %s", report.verdict, page)
     return result
 
