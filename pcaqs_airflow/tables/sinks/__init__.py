@@ -5,13 +5,22 @@ from __future__ import annotations
 from importlib import import_module
 
 from pcaqs_airflow.errors import SettingsError
+from pcaqs_airflow.redaction import redact
 from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.storage import Connections
 from pcaqs_airflow.tables.address import Address, optional_import
 from pcaqs_airflow.tables.sinks.base import STAMP_KEY, Occupant, Sink, StagedSample, Stamp
 from pcaqs_airflow.tables.sinks.parquet import ParquetSink
 
-__all__ = ["STAMP_KEY", "Occupant", "Sink", "StagedSample", "Stamp", "open_sink"]
+__all__ = [
+    "STAMP_KEY",
+    "Occupant",
+    "Sink",
+    "StagedSample",
+    "Stamp",
+    "destination_name",
+    "open_sink",
+]
 
 
 def open_sink(settings: Settings, connections: Connections) -> Sink:
@@ -27,3 +36,9 @@ def open_sink(settings: Settings, connections: Connections) -> Sink:
     with optional_import(f"Writing {address}"):
         module = import_module(f"{__name__}.{address.system}")
     return module.open_sink(address, settings, connections)  # type: ignore[no-any-return]
+
+
+def destination_name(settings: Settings, sink: Sink) -> str:
+    """The destination's URI with no secret, and with a local file's whole path."""
+    uri = settings.require("destination")
+    return redact(uri) if Address.parse(uri) else str(sink.place)

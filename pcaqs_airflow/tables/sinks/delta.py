@@ -14,7 +14,7 @@ from pcaqs_airflow.tables.address import Address
 from pcaqs_airflow.tables.sinks import conversion
 from pcaqs_airflow.tables.sinks.base import STAMP_KEY, Occupant, ShouldWrite, StagedSample, Stamp
 from pcaqs_airflow.tables.sinks.loading import loaded, until_committed
-from pcaqs_airflow.tables.systems.delta import DeltaFolder
+from pcaqs_airflow.tables.systems.delta import IN_ORDER, DeltaFolder
 
 _KEEP_THE_ROWS = {
     "ADD CONSTRAINT",
@@ -93,6 +93,7 @@ class DeltaSink:
                     schema_mode="overwrite" if table else None,
                     storage_options=self.folder.storage_options(),
                     commit_properties=commit,
+                    session_config=IN_ORDER,
                 )
             except Exception:
                 now = self.folder.load()

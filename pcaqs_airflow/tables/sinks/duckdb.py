@@ -126,7 +126,7 @@ def _leaf(kind: pa.DataType) -> pa.DataType | None:
 
 def _sql_types(schema: pa.Schema) -> dict[str, str]:
     with closing(duckdb.connect()) as connection:
-        inferred = connection.from_arrow(schema.empty_table()).types
+        inferred = connection.from_arrow(pa.Table.from_batches([], schema)).types
         return {
             field.name: str(
                 connection.sqltype(name) if (name := declared_type(field, "duckdb")) else kind

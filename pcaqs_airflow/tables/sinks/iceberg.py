@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 from pyiceberg.catalog import Catalog
-from pyiceberg.io.pyarrow import schema_to_pyarrow
 from pyiceberg.table import Table, TableProperties, Transaction
 from pyiceberg.table.snapshots import Operation, ancestors_of
 
@@ -23,6 +22,7 @@ from pcaqs_airflow.tables.systems.iceberg import IcebergTable
 
 # PyIceberg holds a whole file's rows in memory.
 _FILE_BYTES = 128 * 2**20
+_PROMOTIONS = ({pa.int32(), pa.int64()}, {pa.float32(), pa.float64()})
 
 
 def open_sink(address: Address, settings: Settings, connections: Connections) -> IcebergSink:
@@ -93,20 +93,26 @@ def _emptied(table: Table, schema: pa.Schema) -> Transaction:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Delete operation did not match|Merge on read")
         transaction.delete("true")
-    wanted = {field.name: field.type for field in schema}
-    held = schema_to_pyarrow(table.schema(), include_field_ids=False)
-    if outdated := [f.name for f in held if usual_field(f).type != wanted.get(f.name)]:
-        with transaction.update_schema() as update:
-            for name in outdated:
-                update.delete_column((name,))
-    if outdated or held.names != schema.names or not all(field.nullable for field in held):
-        with transaction.update_schema() as update:
-            update.union_by_name(schema)
-        if transaction.table_metadata.schema().as_arrow().names != schema.names:
-            with transaction.update_schema() as update:
-                for name in reversed(schema.names):
-                    update.move_first((name,))
+    _give_columns(transaction, schema)
     return transaction
+
+
+def _give_columns(transaction: Transaction, schema: pa.Schema) -> None:
+    """A column keeps its identity where Iceberg allows, and its comment in any case."""
+    before = transaction.table_metadata.schema()
+    wanted = {field.name: field.type for field in schema}
+    with transaction.update_schema() as update:
+        for field in map(usual_field, before.as_arrow()):
+            kinds = {field.type, wanted.get(field.name)}
+            if len(kinds) > 1 and kinds not in _PROMOTIONS:
+                update.delete_column((field.name,))
+    notes = {field.name: {"doc": field.doc} for field in before.fields if field.doc}
+    with transaction.update_schema() as update:
+        update.union_by_name(pa.schema([f.with_metadata(notes.get(f.name, {})) for f in schema]))
+    if transaction.table_metadata.schema().as_arrow().names != schema.names:
+        with transaction.update_schema() as update:
+            for name in reversed(schema.names):
+                update.move_first((name,))
 
 
 def _append(transaction: Transaction, batches: pa.RecordBatchReader, stamp: dict[str, str]) -> None:

@@ -16,10 +16,7 @@ from pcaqs_airflow.tables.address import Address
 from pcaqs_airflow.tables.parquet import ParquetTable, conform
 from pcaqs_airflow.tables.sources.bounds import Bound
 from pcaqs_airflow.tables.sources.scan import Scan
-from pcaqs_airflow.tables.systems.delta import DeltaFolder
-
-# With one partition, rows come in the same order each time.
-_IN_ORDER = {"datafusion.execution.target_partitions": 1}
+from pcaqs_airflow.tables.systems.delta import IN_ORDER, DeltaFolder
 
 
 def open_source(address: Address, settings: Settings, connections: Connections) -> DeltaSource:
@@ -46,7 +43,7 @@ class DeltaSource:
             scan = Scan(whole.names, self.settings)
             schema = pa.schema([whole.field(name).remove_metadata() for name in scan.names])
             predicate = " AND ".join(map(_condition, scan.bounds(schema))) or None
-            batches = table.scan(scan.names, predicate, session_config=_IN_ORDER)
+            batches = table.scan(scan.names, predicate, session_config=IN_ORDER)
             pieces = (conform(b, schema, {}) for b in pa.RecordBatchReader.from_stream(batches))
             return scan.extract(pieces, schema, extract, engine, f"Delta version {table.version()}")
 

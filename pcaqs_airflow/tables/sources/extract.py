@@ -36,7 +36,7 @@ def write_extract(
             if writing:
                 writing.result()
             writing = writer.submit(files.write, group)
-        (writing or writer.submit(files.write, schema.empty_table())).result()
+        (writing or writer.submit(files.write, pa.Table.from_batches([], schema))).result()
     table = pin_files(folder, folder.files(), Settings(), engine)
     return ParquetTable(replace(table.pin, version=version, extracted=True), folder)
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from pcaqs_airflow.errors import SettingsError, SourceError
 from pcaqs_airflow.storage import Location
+from pcaqs_airflow.tables.sources.table_formats import refuse_table_formats
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ class FileSet:
         }
         if not files:
             raise SourceError(f"There is no data file at {self}. Check the path.")
-        self._refuse_table_formats(found, files)
+        refuse_table_formats(self.base, files, found)
         return files
 
     def covers(self, place: Location) -> bool:
@@ -116,38 +117,8 @@ class FileSet:
             for name in os.listdir(path):  # noqa: PTH208 (names, not paths)
                 child = f"{path.rstrip('/')}/{name}"
                 wanted = _matches(self.pattern, self._names(child), or_below=True)
-                if name in ("_delta_log", "metadata") or (wanted and not self._is_hidden(name)):
+                if wanted and not self._is_hidden(name):
                     yield from self._walk(child, links, (*above, info["ino"]))
-
-    def _refuse_table_formats(self, found: Files, files: Files) -> None:
-        """Their folders keep the files of deleted rows and of old versions."""
-        marks = [path for path in found if "/_delta_log/" in path or "/metadata/" in path]
-        for folder in _parents(self.base):
-            names = ["_delta_log", "metadata"] if f"{folder.path}/data/" in min(files) else []
-            for name in names or ["_delta_log"]:
-                try:
-                    marks += (folder / name).files()
-                except OSError:  # Access is often granted to the source's own prefix alone.
-                    continue
-        tables = {
-            (match[1], "Delta" if match[2] else "Iceberg")
-            for path in marks
-            if (match := re.match(r"(.*)/(?:(_delta_log)/|metadata/[^/]*\.metadata\.json)", path))
-        }
-        for path, kind in sorted(tables):
-            if any(file.startswith(f"{path}/") for file in files):
-                table = self.base.at(path)
-                uri = f"delta+{table}" if table.scheme else f"delta://{table}"
-                raise SourceError(
-                    f"{table} is a table in {kind} format, whose files may hold deleted rows. "
-                    f"Name it as {uri if kind == 'Delta' else 'iceberg://catalog/namespace.table'}."
-                )
-
-
-def _parents(location: Location) -> Iterator[Location]:
-    path = str(Path(location.path).resolve()) if location.is_local else location.path
-    while path := path.rpartition("/")[0]:
-        yield location.at(path)
 
 
 def _matches(pattern: Sequence[str], names: Sequence[str], or_below: bool = False) -> bool:

@@ -107,9 +107,7 @@ class Footers:
         names = list(dict.fromkeys([*chosen_columns(self.names, settings), *also]))
         files = [footer.file for footer in self.footers]
         unit = self._int96_unit(names)
-        if unit != "ns":
-            return self._in_unit(unit)._table(names, files, unit, settings)
-        return self._table(names, files, unit, settings)
+        return (self if unit == "ns" else self._in_unit(unit))._table(names, files, unit, settings)
 
     def _table(
         self, names: list[str], files: list[PinnedFile], unit: str, settings: Settings
@@ -178,8 +176,9 @@ class Footers:
         for path in self.engine.map(partial(_needs_ns, self.root), columns, "Reading times"):
             if path:
                 raise SourceError(
-                    f"{path} has INT96 times with nanoseconds, and the table has some outside the "
-                    "years 1678 to 2261. No timestamp type holds both. Exclude one such column."
+                    f"{path} has INT96 times that microseconds would change, and the table has "
+                    "some outside the years 1678 to 2261, which nanoseconds cannot hold. "
+                    "Exclude such a column, or write it as a plain timestamp."
                 )
         return "us"
 
@@ -273,6 +272,5 @@ def _overflows_ns(root: Location, columns: tuple[PinnedFile, list[str]]) -> bool
 def _needs_ns(root: Location, columns: tuple[PinnedFile, list[str]]) -> str | None:
     # Both sides wrap around alike, so they differ only by nanoseconds.
     pairs = zip(_times(root, *columns, "ns"), _times(root, *columns, "us"), strict=True)
-    rests = (pc.subtract(fine, pc.multiply(coarse, 1000)) for fine, coarse in pairs)
-    differ = any(pc.any(pc.is_in(rest, pa.array(range(1, 1000)))).as_py() for rest in rests)
+    differ = any(not fine.equals(pc.multiply(coarse, 1000)) for fine, coarse in pairs)
     return str(root.at(columns[0].path)) if differ else None

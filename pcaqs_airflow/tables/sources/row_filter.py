@@ -58,7 +58,9 @@ class RowFilter:
             # Arrow would evaluate pushed filters by its own rules for NaN and time zones.
             connection.execute("SET disabled_optimizers = 'filter_pushdown'")
             connection.execute("SET enable_external_access = false")
-            self._matching(connection, schema.empty_table())  # A mistake fails before any read.
+            self._matching(
+                connection, pa.Table.from_batches([], schema)
+            )  # A mistake fails before any read.
             for piece in pieces:
                 yield piece.select(kept).take(self._matching(connection, piece))
 

@@ -128,10 +128,10 @@ class TextReader:
     ) -> None:
         """Where the sniffer may have given up, or dropped rows, the user decides or is told."""
         place, skipped = self._root.at(file.path), found["SkipRows"]
-        if len(names) == 1 and set(names[0]) & set(_SEPARATORS) and "delim" not in options:
+        if len(names) == 1 and "delim" not in options and self._has_separators(file, options):
             raise SourceError(
                 f"The lines of {place} do not all have the same number of fields. Mend the file, "
-                'or set read_options such as {"delim": ",", "null_padding": true}, "skip" or "quote".'
+                "or set delim in read_options, with null_padding, skip or quote if need be."
             )
         if skipped and "skip" not in options:
             if not found["HasHeader"] or _are_numbers(names):
@@ -150,6 +150,15 @@ class TextReader:
             log.warning(
                 '%s has numbers for a header. If it has none, set {"header": false}.', place
             )
+
+    def _has_separators(self, file: PinnedFile, options: Mapping[str, Any]) -> bool:
+        """A sniffer that finds no regular table reports one column, which holds whole lines."""
+        decoding = {name: options[name] for name in ("encoding", "compression") if name in options}
+        lines = {"delim": "\x1f", "quote": "", "columns": {"line": "VARCHAR"}, "auto_detect": False}
+        with self._reading(file):
+            first = self._call("read_csv", file, {**lines, **decoding}).limit(20).fetchall()
+        unquoted = [re.sub('"[^"]*"', "", line or "") for (line,) in first]
+        return 2 * sum(bool(set(line) & set(_SEPARATORS)) for line in unquoted) > len(first)
 
 
 def _are_numbers(names: Sequence[str]) -> bool:
@@ -184,7 +193,7 @@ def _without_rows(message: str) -> str:
     cause = re.split(r"\n+(?:Possible|The search space|\s*file ?=|Try )", message)[0]
     return (
         f"{cause.rstrip('. ')}. For CSV, read_options can set delim, quote, escape, skip, comment, "
-        "null_padding and encoding (latin-1 or utf-16)"
+        "null_padding and encoding (latin-1 or utf-16), and all lines must end alike"
     )
 
 

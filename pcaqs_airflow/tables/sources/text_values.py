@@ -24,13 +24,13 @@ log = logging.getLogger(__name__)
 _MISSING = pa.array(
     [
         *("", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "\\N", "NaT"),
-        *("?", "-", "--", ".", "*", "**", "***", "****"),
+        *("?", "-", "--", ".", "*", "**", "***", "****", "#DIV/0!", "#NUM!", "#VALUE!"),
     ]
 )
 _FIRST_VALUES = 64
 _EXACT_IN_A_FLOAT = 2**53
-_MOSTLY = 0.9
-_ANY_NUMBER = r"^\W{0,2}\d[\d.,' ]*([eE][-+]?\d+)?\W{0,2}$"
+_MOSTLY = 0.8
+_DIGITS = r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?"
 
 
 class MisfitError(ValueError):
@@ -60,7 +60,7 @@ class Reading:
 
 
 def _present(values: pa.Array) -> pa.Array:
-    trimmed = pc.utf8_trim_whitespace(values)
+    trimmed = pc.replace_substring(pc.utf8_trim_whitespace(values), "\N{MINUS SIGN}", "-")
     return pc.if_else(pc.is_in(trimmed, _MISSING), None, trimmed)
 
 
@@ -179,7 +179,7 @@ class Survey:
             if len(marked):
                 self._examples.setdefault(name, marked[0].as_py())
             if not self._viable[name] and any(r in _NUMBERS[None] for r in viable):
-                _warn_if_mostly_numbers(name, values)
+                _warn_if_meant_otherwise(name, values)
 
     def choose(self) -> dict[str, Reading]:
         return {name: viable[0] if viable else TEXT for name, viable in self._viable.items()}
@@ -207,15 +207,26 @@ class Survey:
         )
 
 
-def _warn_if_mostly_numbers(name: str, values: pa.Array) -> None:
+def _warn_if_meant_otherwise(name: str, values: pa.Array) -> None:
+    """Text is always as typed, but the user should hear if it was meant as numbers or dates."""
     present = _present(values).drop_null()
-    numeric = pc.match_substring_regex(present, _ANY_NUMBER)
-    if _MOSTLY <= pc.mean(numeric).as_py() < 1:
+
+    def is_mostly(pattern: str) -> bool:
+        return bool(pc.mean(pc.match_substring_regex(present, pattern)).as_py() >= _MOSTLY)
+
+    odd = present.filter(pc.invert(pc.match_substring_regex(present, f"^{_DIGITS}$")))
+    if is_mostly(r"^\d{1,4}[-/. ](\d\d?|\pL{3,9})[-/. ]\d{2,4}\b"):
         log.warning(
-            "Column %r is read as text, since it has %r among its numbers. If that marks a "
-            'missing value, add {"nullstr": [...]} to read_options.',
+            "Column %r stays text, since its dates are not ISO. To read them, set types and "
+            "dateformat or timestampformat in read_options.",
             name,
-            present.filter(pc.invert(numeric))[0].as_py()[:40],
+        )
+    elif len(odd) and is_mostly(rf"^[(\p{{Sc}} ]*{_DIGITS}[-)%\p{{Sc}} ]*$"):
+        log.warning(
+            "Column %r stays text, since it has %r among its numbers. If that marks a missing "
+            'value, add {"nullstr": [...]} to read_options.',
+            name,
+            odd[0].as_py()[:40],
         )
 
 

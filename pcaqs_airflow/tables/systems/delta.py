@@ -16,6 +16,9 @@ from pcaqs_airflow.storage import S3_SCHEMES, Connections, Location, locate
 from pcaqs_airflow.tables.address import Address
 from pcaqs_airflow.tables.systems.faults import translated
 
+IN_ORDER = {"datafusion.execution.target_partitions": 1}
+"""Session settings under which rows keep their order."""
+
 _PASSING = re.compile(r"error sending request|timed out|No space left|Generic \w+ error|50\d ")
 _CERTAIN = re.compile(r"not found|No such file|Parquet|403|append-only|Invalid data", re.IGNORECASE)
 

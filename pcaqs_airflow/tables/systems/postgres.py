@@ -23,6 +23,7 @@ _LIBPQ_EXTRA = re.compile(
 )
 # Connections, rollbacks, resources, locks, operators' actions, the system, and a failover.
 _PASSING_STATES = ("08", "40", "53", "55", "57", "58", "XX", "25P03")
+_PASSING_WORDS = re.compile(r"canceling|out of memory|No space|deadlock|could not|too old")
 _REFUSALS = re.compile(
     r"authentication failed|no password supplied|does not exist|no pg_hba|invalid |not permitted"
 )
@@ -128,4 +129,6 @@ def _is_certain(error: Exception) -> bool:
         return not state.startswith(_PASSING_STATES)
     if "Failed to connect" in str(error):
         return bool(_REFUSALS.search(str(error)))
+    if "]: ERROR:" in str(error):  # Met while streaming, where Arrow drops the state.
+        return not _PASSING_WORDS.search(str(error))
     return isinstance(error, dbapi.NotSupportedError | dbapi.DataError)

@@ -1,0 +1,147 @@
+import json
+import traceback
+from contextlib import closing
+from decimal import Decimal
+
+import pyarrow as pa
+import pytest
+
+from pcaqs_airflow.errors import DestinationError, PcaqsError, SourceError
+from pcaqs_airflow.tables.encoding import is_number
+from pcaqs_airflow.tables.systems.faults import PassingError
+from tests.servers import PASSWORD, USER
+from tests.tables.support import sink, source
+
+EVERY_TYPE = """
+    CREATE TYPE mood AS ENUM ('sad', 'ok');
+    CREATE DOMAIN price AS numeric(8, 2);
+    CREATE TABLE "Every Type" (
+        id int, free numeric, money numeric(12, 4), priced price, odd numeric(5, 1), u uuid,
+        j jsonb, raw json, ints int[], grid int[], moods mood[], us uuid[], sums numeric(6, 2)[],
+        m mood, at timestamptz(3), until date, t time, wait interval, ip inet, code char(3),
+        short varchar(5), span int4range, r real, flags bit(3));
+    INSERT INTO "Every Type" VALUES (1, 123456789012345678901234567890123456789012.5000, 1.5, 2.25,
+        'NaN', gen_random_uuid(), '{"a": [1.10]}', '{"b":  1}', '{1,NULL}', '{{1,2},{3,4}}', '{ok}',
+        ARRAY[gen_random_uuid(), NULL], '{1.5}', 'ok', '2030-01-01 01:02:03.456+05', 'infinity',
+        '10:00:00.000001', '1 year -2 days 3 seconds', '10.0.0.1/8', 'a', 'é', '[1,5)', 0.1, '101');
+    INSERT INTO "Every Type" (id) VALUES (2)
+"""
+
+
+def test_postgres_to_postgres_keeps_types_and_values(bench, postgres):
+    postgres.run(EVERY_TYPE)
+    rows = bench.read(f"{postgres.uri}?table=public.Every Type")
+    bench.publish(f"{postgres.uri}?table=copy", rows)
+    types = """SELECT attname::text, format_type(atttypid, atttypmod) FROM pg_attribute
+        WHERE attrelid = '{}'::regclass AND attnum > 0 ORDER BY attnum"""
+    for query in (types, "SELECT whole::text FROM {} whole ORDER BY id"):
+        assert postgres.rows(query.format("copy")) == postgres.rows(query.format('"Every Type"'))
+    assert all(is_number(rows.schema.field(name).type) for name in ("free", "money", "odd"))
+    assert rows["priced"].type == pa.decimal128(8, 2)
+    assert rows["ints"].to_pylist() == [[1, None], None]
+
+    with pytest.raises(DestinationError, match=r"of type mood.*lacks"):
+        sink(f"{postgres.create_another().uri}?table=t").check(rows.select(["m"]).schema)
+    with pytest.raises(DestinationError, match=r"'free'.*would change"):
+        bench.publish(f"duckdb://{bench.folder}/a.db?table=t", rows)
+    rest = rows.drop_columns(["free", "odd", "t"])
+    bench.publish(f"delta://{bench.folder}/t", rest)
+    assert bench.read(f"delta://{bench.folder}/t")["us"][0][0].as_py() == str(
+        rows["us"][0][0].as_py()
+    )
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+def test_a_query_through_a_connection(bench, postgres, monkeypatch, read_only):
+    postgres.run(
+        "CREATE TABLE t AS SELECT n, (n / 2.0)::numeric(4, 1) half FROM generate_series(1, 5) n"
+    )
+    extra = {"cursor": "dictcursor", "options": f"-c default_transaction_read_only={read_only}"}
+    fields = {"host": "127.0.0.1", "port": postgres.port, "schema": postgres.name, "extra": extra}
+    connection = {"conn_type": "postgres", "login": USER, "password": PASSWORD, **fields}
+    monkeypatch.setenv("AIRFLOW_CONN_PG", json.dumps(connection))
+    options = {"query": "SELECT * FROM t WHERE n > :n; -- done", "params": {"n": "3"}}
+    rows = bench.read("postgresql://pg@", **options)
+    assert [Decimal(value) for value in rows["half"].to_pylist()] == [2, Decimal("2.5")]
+    assert is_number(rows["half"].type)
+    for uri in ("postgresql://pg@", "sql://pg"):
+        assert source(uri, **options).covers(sink(f"{postgres.uri}?table=public.T").place)
+
+
+def test_views_and_partitions_are_covered(postgres):
+    postgres.run(
+        """CREATE TABLE whole (n int) PARTITION BY LIST (n);
+        CREATE TABLE part PARTITION OF whole DEFAULT; CREATE VIEW v AS TABLE whole"""
+    )
+    for read, written in [("v", "whole"), ("whole", "part"), ("part", "whole")]:
+        assert source(f"{postgres.uri}?table={read}").covers(
+            sink(f"{postgres.uri}?table={written}").place
+        )
+
+
+def test_grants_indexes_views_comment_and_old_snapshots_survive(bench, postgres):
+    postgres.run(
+        """CREATE TABLE t (x numeric(6, 2) PRIMARY KEY, loaded timestamptz DEFAULT now());
+        INSERT INTO t VALUES (1); GRANT SELECT ON t TO PUBLIC; CREATE VIEW v AS SELECT x FROM t;
+        COMMENT ON TABLE t IS 'Ann''s \\ table'"""
+    )
+    uri = f"{postgres.uri}?table=t"
+    assert sink(uri).occupant().stamp is None
+    with closing(postgres.connect()) as reader, reader.cursor() as cursor:
+        cursor.executescript("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        bench.publish(uri, {"x": [1.0, 2.5]})
+        bench.publish(uri, {"x": [1.0, 2.25, 3.0]})
+        assert cursor.execute("SELECT count(*) FROM t").fetchall() == [(1,)]
+    assert postgres.rows("SELECT sum(x)::text FROM v") == [("6.25",)]
+    ((comment, granted, indexed),) = postgres.rows(
+        """SELECT obj_description(oid), has_table_privilege('public', oid, 'SELECT'), relhasindex
+        FROM pg_class WHERE relname = 't'"""
+    )
+    assert (comment.splitlines()[:-1], granted, indexed) == (["Ann's \\ table"], True, True)
+
+    for data, cause in [({"x": [1.005]}, "would change"), ({"x": [1, 1]}, "duplicate key")]:
+        with pytest.raises(DestinationError, match=cause):
+            bench.publish(uri, data)
+    assert postgres.rows("SELECT count(*) FROM t") == [(3,)]
+
+
+def test_what_postgres_cannot_take_is_refused_early(postgres):
+    postgres.run(
+        "CREATE TABLE t (x int UNIQUE); CREATE TABLE u (x int REFERENCES t (x) ON DELETE CASCADE)"
+    )
+    for table, column, cause in [
+        ("new", ("point", pa.struct({"x": pa.int8()})), "cannot hold column 'point'"),
+        ("new", ("x" * 64, pa.int8()), "63 bytes"),
+        ("nowhere.new", ("x", pa.int8()), "schema 'nowhere'"),
+        ("t", ("x", pa.int8()), "another table"),
+    ]:
+        with pytest.raises(DestinationError, match=cause):
+            sink(f"{postgres.uri}?table={table}").check(pa.schema([column]))
+
+
+def test_a_query_cannot_write(bench, postgres):
+    postgres.run("CREATE SEQUENCE s")
+    with pytest.raises(SourceError, match="read-only"):
+        bench.pin(postgres.uri, query="SELECT nextval('s')")
+
+
+def test_faults_are_sorted_and_hold_no_password(bench, postgres):
+    late = (
+        "SELECT CASE WHEN n < 3e6 THEN n ELSE {} END FROM (SELECT generate_series(1, 3e6::int) n) g"
+    )
+    for uri, query, kind in [
+        (postgres.uri.replace("s3cr3t", "s3cr3t%zz"), "SELECT 1", PcaqsError),
+        (postgres.uri + "_missing", "SELECT 1", PcaqsError),
+        (postgres.uri + "?table=missing", None, PcaqsError),
+        (postgres.uri, "SELEKT 1", PcaqsError),
+        (postgres.uri, late.format("1 / (n - n)"), PcaqsError),
+        (postgres.uri, late.format("pg_terminate_backend(pg_backend_pid())::int"), PassingError),
+    ]:
+        with pytest.raises(kind) as raised:
+            bench.pin(uri, query=query)
+        assert "s3cr3t" not in "".join(traceback.format_exception(raised.value))
+
+
+def test_an_unescaped_password_works(bench, postgres):
+    uri = f"postgres://{USER}:{PASSWORD}@127.0.0.1:{postgres.port}/{postgres.name}"
+    assert bench.read(uri, query="SELECT 1 AS x").to_pydict() == {"x": [1]}

@@ -1,0 +1,166 @@
+import json
+import struct
+import uuid
+import zlib
+
+import pyarrow as pa
+import pytest
+from deltalake import DeltaTable, write_deltalake
+from pyiceberg.manifest import (
+    DataFile,
+    DataFileContent,
+    FileFormat,
+    ManifestContent,
+    ManifestWriterV2,
+)
+from pyiceberg.table.snapshots import Operation
+from pyiceberg.typedef import Record
+from pyroaring import BitMap
+
+from pcaqs_airflow.errors import DestinationError, SourceError
+from pcaqs_airflow.tables.sinks import Occupant
+from tests.tables.support import sink, write
+
+
+def test_delta_deletes_and_versions(bench, tmp_path):
+    write_deltalake(tmp_path, pa.table({"x": [1, 2, 3], "p": ["01", "01", "02"]}), partition_by="p")
+    DeltaTable(tmp_path).delete("x = 2")
+    uri = f"delta://{tmp_path}"
+    assert bench.read(uri).sort_by("x").to_pydict() == {"x": [1, 3], "p": ["01", "02"]}
+    assert len(bench.read(f"{uri}?version=0")) == 3
+    assert bench.pin(uri).pin.version == "Delta version 1"
+    for wrong in (f"{uri}?version=9", f"{uri}/missing"):
+        with pytest.raises(SourceError):
+            bench.pin(wrong)
+
+
+def test_delta_deletion_vectors_are_honoured(bench, tmp_path):
+
+    configuration = {"delta.enableDeletionVectors": "true"}
+    write_deltalake(tmp_path, pa.table({"x": range(5)}), configuration=configuration)
+    log = tmp_path / "_delta_log"
+    actions = map(json.loads, (log / f"{0:020}.json").read_text().splitlines())
+    (add,) = (action["add"] for action in actions if "add" in action)
+    # The format is in the Delta protocol, under "Deletion Vector Format".
+    bitmap = struct.pack("<iqi", 1681511377, 1, 0) + BitMap([1, 3]).serialize()
+    file = tmp_path / f"deletion_vector_{uuid.uuid4()}.bin"
+    file.write_bytes(
+        b"\1" + struct.pack(">i", len(bitmap)) + bitmap + struct.pack(">I", zlib.crc32(bitmap))
+    )
+    vector = {"storageType": "p", "pathOrInlineDv": file.as_uri(), "offset": 1}
+    vector |= {"sizeInBytes": len(bitmap), "cardinality": 2}
+    commit = [
+        {"remove": {"path": add["path"], "dataChange": True}},
+        {"add": {**add, "deletionVector": vector}},
+    ]
+    (log / f"{1:020}.json").write_text("\n".join(map(json.dumps, commit)))
+    assert bench.read(f"delta://{tmp_path}")["x"].to_pylist() == [0, 2, 4]
+    assert bench.read(f"delta://{tmp_path}", where="x >= 2")["x"].to_pylist() == [2, 4]
+
+
+def test_delta_keeps_the_users_settings_and_notices_other_writers(bench, tmp_path):
+    schema = pa.schema(
+        [pa.field("x", pa.int64(), metadata={"comment": "Metres"}), ("p", pa.string())]
+    )
+    settings = {"description": "Mine", "configuration": {"delta.checkpointInterval": "7"}}
+    write_deltalake(tmp_path, pa.table([[1], ["a"]], schema), partition_by="p", **settings)
+    uri = f"delta://{tmp_path}"
+    assert sink(uri).occupant() == Occupant(None)
+    sample = bench.publish(uri, {"x": [2, 3], "p": ["a", "b"], "new": [0.5, 1]})
+    table = DeltaTable(tmp_path)
+    metadata = table.metadata()
+    assert (table.version(), metadata.description, metadata.partition_columns) == (1, "Mine", ["p"])
+    assert metadata.configuration == settings["configuration"]
+    assert table.schema().fields[0].metadata == {"comment": "Metres"}
+
+    table.optimize.z_order(["x"])
+    table.vacuum(0, dry_run=False, enforce_retention_duration=False)
+    table.alter.set_table_description("Still mine")
+    table.alter.set_table_properties({"delta.checkpointInterval": "8"})
+    table.alter.set_column_metadata("new", {"comment": "New"})
+    assert table.version() >= 6
+    assert sink(uri).occupant() == Occupant(sample.stamp)
+    table.delete("x = 2")
+    assert sink(uri).occupant() == Occupant(None)
+
+
+def test_a_folder_of_other_files_is_foreign_to_delta(tmp_path):
+    write(tmp_path / "a.parquet", {"x": [1]})
+    assert sink(f"delta://{tmp_path}").occupant() == Occupant(None)
+    with pytest.raises(DestinationError, match="cannot hold column 't'"):
+        sink(f"delta://{tmp_path}").check(pa.schema({"t": pa.time32("s")}))
+
+
+def test_iceberg_deletes_renames_and_snapshots(bench, iceberg):
+    uri, catalog = iceberg
+    data = pa.table({"x": [1, 2, 3]})
+    table = catalog.create_table("db.t", data.schema)
+    table.append(data)
+    first = table.current_snapshot().snapshot_id
+    table.delete("x = 2")
+    table.update_schema().rename_column("x", "y").commit()
+    assert bench.read(uri("t")).to_pydict() == {"y": [1, 3]}
+    assert bench.read(f"{uri('t')}&snapshot={first}").to_pydict() == {"x": [1, 2, 3]}
+    for wrong in (f"{uri('t')}&snapshot=1", uri("missing"), "iceberg://unknown/db.t"):
+        with pytest.raises(SourceError):
+            bench.pin(wrong)
+    for folder in (table.location(), f"{table.location()}/data"):
+        with pytest.raises(SourceError, match="an Iceberg table"):
+            bench.pin(folder)
+
+
+def add_delete_file(table, content, path, monkeypatch):
+    """PyIceberg writes no delete files itself, so this goes through its append."""
+    file = DataFile.from_args(
+        content=content,
+        file_path=path.as_uri(),
+        file_format=FileFormat.PARQUET,
+        partition=Record(),
+        record_count=1,
+        file_size_in_bytes=path.stat().st_size,
+    )
+    file.spec_id = 0
+    with monkeypatch.context() as patch, table.transaction() as transaction:
+        patch.setattr(ManifestWriterV2, "content", lambda _: ManifestContent.DELETES)
+        with transaction.update_snapshot().fast_append() as append:
+            append.append_data_file(file)
+
+
+def test_iceberg_delete_files_are_honoured_or_refused_by_name(
+    bench, iceberg, tmp_path, monkeypatch
+):
+    uri, catalog = iceberg
+    bench.publish(uri("t"), {"x": [1, 2, 3]})
+    table = catalog.load_table("db.t")
+    (task,) = table.scan().plan_files()
+    positions = write(tmp_path / "p.parquet", {"file_path": [task.file.file_path], "pos": [1]})
+    add_delete_file(table, DataFileContent.POSITION_DELETES, positions, monkeypatch)
+    assert bench.read(uri("t"))["x"].to_pylist() == [1, 3]
+    values = write(tmp_path / "e.parquet", {"x": [3]})
+    add_delete_file(table, DataFileContent.EQUALITY_DELETES, values, monkeypatch)
+    with pytest.raises(SourceError, match="equality deletes"):
+        bench.pin(uri("t"))
+
+
+def test_iceberg_keeps_the_users_settings_and_notices_other_writers(bench, iceberg):
+    uri, catalog = iceberg
+    schema = pa.schema(
+        [pa.field("x", pa.int32(), metadata={"doc": "Metres"}), pa.field("k", pa.string(), False)]
+    )
+    table = catalog.create_table("db.t", schema, properties={"comment": "Mine"})
+    table.update_spec().add_identity("k").commit()
+    data = {"k": ["a", "a"], "x": [2**40, 1], "u": pa.array([b"0" * 16, None], pa.uuid())}
+    sample = bench.publish(uri("t"), data)
+    table.refresh()
+    assert bench.read(uri("t")).to_pydict() == pa.table(data).to_pydict()
+    assert table.properties["comment"] == "Mine"
+    assert "commit.retry.num-retries" not in table.properties
+    assert table.schema().find_field("x").doc == "Metres"
+
+    with table.transaction() as transaction:
+        compaction = transaction.update_snapshot().fast_append()
+        compaction._operation = Operation.REPLACE
+        compaction.commit()
+    assert sink(uri("t")).occupant() == Occupant(sample.stamp)
+    table.delete("x = 1")
+    assert sink(uri("t")).occupant() == Occupant(None)

@@ -1,0 +1,125 @@
+import gzip
+import json
+from datetime import UTC, date, datetime
+
+import pytest
+
+from pcaqs_airflow.errors import SettingsError, SourceError
+
+
+@pytest.fixture
+def read(bench, tmp_path):
+    def read(text, name="a.csv", **read_options):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return bench.read(tmp_path / name, read_options=read_options or None).to_pydict()
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (["1", "NA", " 3", "?"], [1, None, 3, None]),
+        (["-.5", "***", "1e3", "+2"], [-0.5, None, 1000.0, 2.0]),
+        (["9007199254740993", ""], [2**53 + 1, None]),
+        (["2,5", "1.234,75"], [2.5, 1234.75]),
+        (["1,234.5", "7"], [1234.5, 7.0]),
+        (["true", "False"], [True, False]),
+        (["2030-01-31", "NA"], [date(2030, 1, 31), None]),
+        (["2030-01-31T06:00:00+01:00"], [datetime(2030, 1, 31, 5, tzinfo=UTC)]),
+        (["NA", "EU"], None),
+        (["NA", "NA"], None),
+        (["yes", "no"], None),
+        (["123", "00123"], None),
+        (["0x1F", "12"], None),
+        (["+4930123456", "+4930123457"], None),
+        (["9007199254740993", "0.5"], None),
+        (["123456789012345678901234567890", "1"], None),
+        (["01/02/2030", "03/04/2030"], None),
+    ],
+)
+def test_a_column_is_typed_only_if_every_value_keeps_its_meaning(read, written, meant):
+    values = read("id;v\n" + "".join(f"{i};{v}\n" for i, v in enumerate(written)))["v"]
+    assert values == (meant or written)
+    assert type(values[0]) is type((meant or written)[0])
+
+
+def test_late_rows_can_change_a_type(read):
+    table = read("a,b,c,d\n" + "1,7,,x\n" * 40_000 + '1.5,007,3,"p,""q"""\n')
+    assert [column[0] for column in table.values()] == [1.0, "7", None, "x"]
+    assert [column[-1] for column in table.values()] == [1.5, "007", 3, 'p,"q"']
+
+
+def test_a_title_empty_rows_and_empty_columns_are_left_out(read, caplog):
+    assert read("Report\na;b;;\n1;2,5;;\n2;3,5;;\n;;;\n") == {"a": [1, 2], "b": [2.5, 3.5]}
+    assert "above the header" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "cause", "settled_by", "first_row"),
+    [
+        ("X1,X2\nage,pay\n1,2\n3,4\n", 'second header.*"skip": 1', {"skip": 1}, [1, 2]),
+        ("a;b\n1;1,234\n2;5,678\n", "decimal_separator", {"decimal_separator": ","}, [1, 1.234]),
+        ("a;b\n1.234;2,5\n5.678;1\n", "decimal_separator", {"decimal_separator": ","}, [1234, 2.5]),
+        ("a,b,c\n1,2,3\n4,5\n6,7,8\n", "null_padding", {"null_padding": True}, [1, 2, 3]),
+        ("a,b\n1,caf\xe9\n".encode("latin-1"), "encoding", {"encoding": "latin-1"}, [1, "café"]),
+    ],
+)
+def test_an_ambiguous_file_names_the_option_that_settles_it(
+    read, text, cause, settled_by, first_row
+):
+    with pytest.raises(SourceError, match=cause):
+        read(text)
+    assert [column[0] for column in read(text, **settled_by).values()] == first_row
+
+
+def test_an_unknown_marker_is_reported(read, caplog):
+    text = "a,b\n" + "1,2\n" * 30 + "1,missing\n"
+    assert read(text)["b"][0] == "2"
+    assert "'missing' among its numbers" in caplog.text
+    assert read(text, nullstr="missing")["b"][-2:] == [2, None]
+    assert read(text, types={"a": "VARCHAR"})["a"][0] == "1"
+
+
+def test_an_error_does_not_quote_the_row(read):
+    with pytest.raises(SourceError, match="Line: 30002") as raised:
+        read("a,b\n" + "1,x\n" * 30_000 + "1,private,3\n")
+    assert "private" not in str(raised.value)
+
+
+def test_options_that_drop_rows_are_refused(read):
+    with pytest.raises(SettingsError, match="ignore_errors"):
+        read("a\n1\n", ignore_errors=True)
+
+
+def test_a_folder_of_drifting_files_on_s3(bench, s3):
+    s3.fs.pipe(f"{s3.bucket}/t/n=1/a[1].tsv.gz", gzip.compress(b"a\tb\n1\tx\n2\ty\n"))
+    s3.fs.pipe(f"{s3.bucket}/t/n=2/b.csv", b"c,a\nz,3.5\n")
+    s3.fs.pipe(f"{s3.bucket}/t/_SUCCESS", b"")
+    rows = bench.read(f"{s3.url}/t", exclude="b", where="a > :least", params={"least": 1})
+    assert rows.to_pydict() == {"a": [2, 3.5], "c": [None, "z"], "n": [1, 2]}
+
+
+def test_a_name_with_wildcards_is_that_file_alone(read):
+    read("x\n2\n", "ab.csv")
+    assert read("x\n1\n", "a*.csv") == {"x": [1]}
+
+
+def test_json_lines_keep_their_values(read):
+    first = {"n": 1, "s": "01-02-03", "zip": "123", "day": "2030-01-31", "o": {"d": "01-02-03"}}
+    last = {**first, "n": "NA", "late": [1.5], "id": 2**53 + 1}
+    table = read("\n".join(map(json.dumps, [{**first, "id": 0.5}, last])), "a.jsonl")
+    assert table == {
+        "n": [1, None],
+        "s": ["01-02-03"] * 2,
+        "zip": ["123"] * 2,
+        "day": [date(2030, 1, 31)] * 2,
+        "o": [{"d": "01-02-03"}] * 2,
+        "id": ["0.5", str(2**53 + 1)],
+        "late": [None, [1.5]],
+    }
+
+
+def test_broken_json_names_the_file(read):
+    with pytest.raises(SourceError, match=r"a\.jsonl"):
+        read('{"a": 1}\n{"a": \n', "a.jsonl")
