@@ -16,7 +16,7 @@ import pyarrow as pa
 from fsspec.implementations.memory import MemoryFileSystem
 
 from pcaqs_airflow.artifacts import Shelf
-from pcaqs_airflow.engines import Engine, Progress, open_engine
+from pcaqs_airflow.engines import Engine, Progress, ThreadEngine
 from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.provider.connections import AirflowConnections
 from pcaqs_airflow.sampling.draw import draw_surveyed
@@ -49,7 +49,7 @@ def sample(table: Frame, rate: float | None = None, **options: Any) -> Frame:
     """
     settings = parse_for("sample()", SAMPLE_OPTIONS, {"rate": rate, **options})
     settings.require_size()
-    data, engine = to_arrow(table, settings), open_engine(settings)
+    data, engine = to_arrow(table, settings), ThreadEngine(settings.workers)
     survey = survey_table(MemoryTable(data), settings, engine)
     check_usable(survey.encoding, settings)
     log_roles(survey.encoding)
@@ -75,7 +75,7 @@ def compare(
     from pcaqs_airflow.stages.compare import compare_tables
 
     settings = parse_for("compare()", COMPARE_OPTIONS, options)
-    engine = open_engine(settings, progress)
+    engine = ThreadEngine(settings.workers, progress)
     with _opened(source, settings, engine) as whole, _opened(sample, Settings(), engine) as part:
         return compare_tables(whole, part, settings, engine, AirflowConnections())
 
@@ -85,7 +85,7 @@ def write_reference(source: Any, location: str | os.PathLike[str], **options: An
     from pcaqs_airflow.stages import compare
 
     settings = parse_for("write_reference()", COMPARE_OPTIONS, options)
-    engine = open_engine(settings)
+    engine = ThreadEngine(settings.workers)
     target = locate(parsers.location(location), AirflowConnections())
     with _opened(source, settings, engine) as table:
         compare.write_reference(table, target, settings, engine)

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 # Nothing that a test starts may read the user's own configuration or look for real credentials.
 _HOME = tempfile.TemporaryDirectory(prefix="pcaqs-tests-")
@@ -30,6 +30,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
+    phases=[Phase.explicit, Phase.generate],  # Shrinking whole runs takes minutes.
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -29,7 +29,8 @@ def session(as_json: bool, quiet: bool) -> Iterator[Progress | None]:
     logger.propagate = False
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with ExitStack() as stack:
+        # Libraries, Airflow among them, log to standard output.
+        with redirect_stdout(sys.stderr), ExitStack() as stack:
             yield _progress_bar(stack) if sys.stderr.isatty() and not quiet else None
     except Exception as error:
         if os.environ.get("PCAQS_DEBUG"):

@@ -13,6 +13,7 @@ from pcaqs_airflow.core.pca import Components
 from pcaqs_airflow.core.strata import distinct_cells, quantile_grid
 
 _MOST_AUTOMATIC_BINS = 64
+_MOST_AUTOMATIC_COMPONENTS = 4
 _CAPPED_VARIANCE = 0.85
 _CV_CANDIDATES = (1, 2, 3, 4, 6, 8, 12, 16)
 _CV_ROWS, _CV_COLUMNS, _CV_DRAWS = 16_384, 64, 8
@@ -39,6 +40,7 @@ PRESETS = {  # The profiles of the paper's Remark 7.
 
 def automatic_shape(variances: NDArray[np.float64], cells: float) -> list[int]:
     """Add bins where they remove the most variance, while the grid has at most `cells` cells."""
+    variances = variances[:_MOST_AUTOMATIC_COMPONENTS]
     bins = np.ones(len(variances))
     while True:
         fits = (bins.prod() * (bins + 1) / bins <= cells) & (bins < _MOST_AUTOMATIC_BINS)

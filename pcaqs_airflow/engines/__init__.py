@@ -2,12 +2,39 @@
 
 from __future__ import annotations
 
-from pcaqs_airflow.engines.base import Engine, Progress, Shard
+from contextlib import AbstractContextManager, nullcontext
+
+from pcaqs_airflow.engines.base import Engine, Progress, Shard, paired
 from pcaqs_airflow.engines.threads import ThreadEngine, single_threaded_blas
+from pcaqs_airflow.errors import MissingExtraError
+from pcaqs_airflow.pyspark_import import tame_pyspark_import
 from pcaqs_airflow.settings import Settings
+from pcaqs_airflow.storage import Connections
 
-__all__ = ["Engine", "Progress", "Shard", "ThreadEngine", "open_engine", "single_threaded_blas"]
+__all__ = [
+    "Engine",
+    "Progress",
+    "Shard",
+    "ThreadEngine",
+    "in_use",
+    "open_engine",
+    "paired",
+    "single_threaded_blas",
+]
 
 
-def open_engine(settings: Settings, progress: Progress | None = None) -> Engine:
-    return ThreadEngine(settings.workers, progress)
+def open_engine(settings: Settings, connections: Connections, progress: Progress | None) -> Engine:
+    """The engine that `settings` name. Nothing is started until it is `in_use` and has work."""
+    if settings.engine == "threads":
+        return ThreadEngine(settings.workers, progress)
+    tame_pyspark_import()
+    try:
+        from pcaqs_airflow.engines.spark import SparkEngine
+    except ModuleNotFoundError:
+        raise MissingExtraError("engine='spark'", "spark") from None
+    return SparkEngine(settings.spark, connections, settings.workers, progress)
+
+
+def in_use(engine: Engine) -> AbstractContextManager[object]:
+    """When the outermost such block ends, the engine stops whatever it has started."""
+    return engine if isinstance(engine, AbstractContextManager) else nullcontext()

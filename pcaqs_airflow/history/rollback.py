@@ -13,13 +13,12 @@ import pyarrow as pa
 from pcaqs_airflow.artifacts import Shelf
 from pcaqs_airflow.errors import DestinationError, SettingsError
 from pcaqs_airflow.history.runs import Run, list_runs
-from pcaqs_airflow.redaction import redact
 from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.stages.artifacts import PARTS, load_staged
 from pcaqs_airflow.stages.staging import write_part
 from pcaqs_airflow.storage import Connections, locate
 from pcaqs_airflow.tables.parquet import open_parquet
-from pcaqs_airflow.tables.sinks import Occupant, StagedSample, Stamp, open_sink
+from pcaqs_airflow.tables.sinks import Occupant, StagedSample, Stamp, destination_name, open_sink
 
 
 def rollback(settings: Settings, run_id: str | None, connections: Connections) -> dict[str, Any]:
@@ -27,9 +26,9 @@ def rollback(settings: Settings, run_id: str | None, connections: Connections) -
 
     The destination keeps its `as_of`, so a backfill that was too late stays too late.
     """
-    destination = redact(settings.require("destination"))
     workdir = locate(settings.require("workdir"), connections)
     sink = open_sink(settings, connections)
+    destination = destination_name(settings, sink)
     present = sink.occupant()
     if not (present and present.stamp):
         raise DestinationError(

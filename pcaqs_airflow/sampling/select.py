@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import repeat
 from typing import Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from pcaqs_airflow.artifacts import Shelf
+from pcaqs_airflow.artifacts import Shelf, Stored
 from pcaqs_airflow.core.allocation import Counts, Tallies, random_rows
 from pcaqs_airflow.core.balance import Balancer, balanced_rows, fit_balancer
 from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.randomness import stream
-from pcaqs_airflow.core.strata import classes_of
-from pcaqs_airflow.engines import Engine, single_threaded_blas
+from pcaqs_airflow.core.strata import Cells, classes_of
+from pcaqs_airflow.engines import Engine, paired, single_threaded_blas
 from pcaqs_airflow.sampling.keys import last_hashes
 from pcaqs_airflow.sampling.quotas import Quotas
 from pcaqs_airflow.sampling.stratify import ChunkStrata, Strata
@@ -33,6 +35,11 @@ Emit = Callable[[int, pa.Table], Result]
 
 Choose = Callable[[Chunk, Counts], Counts]
 """From a chunk and its rows' strata to the positions of the rows to keep."""
+
+Label = Callable[[Chunk], tuple[Chunk, Counts]]
+"""From a chunk as it was read to its source columns and its rows' strata."""
+
+Task = tuple[Chunk, tuple[Label, Choose]]
 
 # A chunk that gives few rows cannot balance them. It keeps more, and the survivors are pooled.
 _ENOUGH_ROWS = 1024
@@ -53,7 +60,8 @@ class Selection(Generic[Result]):
 
     def run(self, table: Table, emit: Emit[Result]) -> Iterator[Result]:
         """What `emit` returns for each part of the sample, in source order."""
-        labels = _Labels(self.strata, self.strata_shelf)
+        shelf, cells = self.strata_shelf, self.strata.cells
+        labels = (partial(_stored_strata, shelf, cells, file) for file in self.strata.files)
         if self.settings.selection == "balanced":
             return self._balanced(table, labels, emit)
         return self._finish(
@@ -61,33 +69,32 @@ class Selection(Generic[Result]):
         )
 
     def _finish(
-        self, table: Table, labels: _Labels, choose: Choose, emit: Emit[Result]
+        self, table: Table, labels: Iterable[Label], choosers: Iterable[Choose], emit: Emit[Result]
     ) -> Iterator[Result]:
         probabilities, weight_column = self.quotas.probabilities, self.settings.weight_column
 
-        def select(chunk: Chunk) -> Result:
-            chunk, strata = labels.split(chunk)
-            kept = choose(chunk, strata)
+        def select(task: Task) -> Result:
+            chunk, strata, kept = _decide(task)
             data = take_rows(chunk.data, kept)
             if probabilities is not None:
                 data = data.append_column(weight_column, pa.array(1 / probabilities[strata[kept]]))
             return emit(chunk.index, data)
 
-        return self.engine.map(select, table.shards(), "Sampling")
+        tasks = paired(table.shards(), zip(labels, choosers, strict=False))
+        return self.engine.map(select, tasks, "Sampling")
 
-    def _random(self) -> Choose:
+    def _random(self) -> Iterator[Choose]:
         seed = self.settings.seed
         shares = self.strata.tallies.share_out(self.quotas.groups, stream(seed, "shares"))
 
-        def choose(chunk: Chunk, strata: Counts) -> Counts:
-            groups, quotas = shares[chunk.index]
+        def choose(groups: Counts, quotas: Counts, chunk: Chunk, strata: Counts) -> Counts:
             place = np.empty(groups[-1] + 1, np.int64)
             place[groups] = np.arange(len(groups))
             return random_rows(place[strata], quotas, stream(seed, "draw", chunk.index))
 
-        return choose
+        return (partial(choose, *share) for share in shares)
 
-    def _keyed(self) -> Choose:
+    def _keyed(self) -> Iterator[Choose]:
         assert self.strata.keys
         key, seed, quotas = self.settings.key, self.settings.seed, self.quotas.groups
         last = last_hashes(
@@ -98,9 +105,11 @@ class Selection(Generic[Result]):
             rows = np.flatnonzero(hash_rows(chunk.data, key, seed) <= last[strata])
             return rows[quotas[strata[rows]] > 0]
 
-        return choose
+        return repeat(choose)
 
-    def _balanced(self, table: Table, labels: _Labels, emit: Emit[Result]) -> Iterator[Result]:
+    def _balanced(
+        self, table: Table, labels: Iterable[Label], emit: Emit[Result]
+    ) -> Iterator[Result]:
         survey, seed, quotas = self.survey, self.settings.seed, self.quotas.groups
         with single_threaded_blas():
             pilot = survey.encoding.guides_of(survey.pilot.features)
@@ -112,39 +121,41 @@ class Selection(Generic[Result]):
                 shares = tallies.share_out(survivors, stream(seed, "shares", level))
                 pieces = self._thin(table, labels, self._halving(balancer, shares, level), level)
                 table = ScratchTable.pooling(self.scratch, pieces, pool_rows)
-                labels = replace(labels, column=table.schema.names[-1])
+                labels = repeat(_carried_strata)
                 tallies, level = shares.pooled(table.ranges), level + 1
+                balancer = balancer.for_survivors(row_count(table))
             shares = tallies.share_out(quotas, stream(seed, "shares", level))
             yield from self._finish(table, labels, self._halving(balancer, shares, level), emit)
         finally:
             if level:
                 (self.scratch.folder / "survivors").remove()
 
-    def _thin(self, table: Table, labels: _Labels, choose: Choose, level: int) -> list[Piece]:
+    def _thin(
+        self, table: Table, labels: Iterable[Label], choosers: Iterable[Choose], level: int
+    ) -> list[Piece]:
         scratch = self.scratch
 
-        def thin(chunk: Chunk) -> Piece:
-            chunk, strata = labels.split(chunk)
-            kept = choose(chunk, strata)
+        def thin(task: Task) -> Piece:
+            chunk, strata, kept = _decide(task)
             name = unused_name(chunk.data.schema.names)
             data = take_rows(chunk.data, kept).append_column(name, pa.array(strata[kept]))
             return put_piece(scratch, f"survivors/{level}-{chunk.index:06}", data)
 
-        return list(self.engine.map(thin, table.shards(), "Thinning"))
+        tasks = paired(table.shards(), zip(labels, choosers, strict=False))
+        return list(self.engine.map(thin, tasks, "Thinning"))
 
-    def _halving(self, balancer: Balancer, shares: Tallies, level: int) -> Choose:
+    def _halving(self, balancer: Balancer, shares: Tallies, level: int) -> Iterator[Choose]:
         guides, seed = self.survey.encoding.guides(), self.settings.seed
         classes = classes_of(self.strata.cells)
 
-        def choose(chunk: Chunk, strata: Counts) -> Counts:
+        def choose(groups: Counts, quotas: Counts, chunk: Chunk, strata: Counts) -> Counts:
             rng = stream(seed, "halving", level, chunk.index)
             features = guides.encode(chunk.data)
-            groups, quotas = shares[chunk.index]
             if len(groups) == 1:
                 return balanced_rows(features, strata, int(quotas[0]), balancer, rng)
             return _balance_in_classes(features, strata, classes, groups, quotas, balancer, rng)
 
-        return choose
+        return (partial(choose, *share) for share in shares)
 
 
 def _balance_in_classes(
@@ -178,17 +189,19 @@ def _survivor_factor(table: Table, size: int) -> int:
     return max(_SURVIVORS_PER_ROW, int(chunk_rows / 64 / share))
 
 
-@dataclass(frozen=True)
-class _Labels:
-    """Finds each row's stratum: in the stored strata, or in the column that survivors carry."""
+def _decide(task: Task) -> tuple[Chunk, Counts, Counts]:
+    """The chunk, its rows' strata, and the positions of the rows to keep."""
+    read, (label, choose) = task
+    chunk, strata = label(read)
+    return chunk, strata, choose(chunk, strata)
 
-    strata: Strata
-    shelf: Shelf
-    column: str | None = None
 
-    def split(self, chunk: Chunk) -> tuple[Chunk, Counts]:
-        if self.column:
-            strata = chunk.data[self.column].to_numpy()
-            return replace(chunk, data=chunk.data.drop_columns([self.column])), strata
-        stored = self.shelf.get(self.strata.files[chunk.index], ChunkStrata)
-        return chunk, np.searchsorted(self.strata.cells, stored.cells)[stored.index]
+def _stored_strata(shelf: Shelf, cells: Cells, file: Stored, chunk: Chunk) -> tuple[Chunk, Counts]:
+    stored = shelf.get(file, ChunkStrata)
+    return chunk, np.searchsorted(cells, stored.cells)[stored.index]
+
+
+def _carried_strata(survivors: Chunk) -> tuple[Chunk, Counts]:
+    """Survivors carry their strata in their last column."""
+    data, last = survivors.data, survivors.data.num_columns - 1
+    return replace(survivors, data=data.remove_column(last)), data.column(last).to_numpy()

@@ -247,6 +247,10 @@ class Settings:
                 "allocation='ceil' cannot be used with stratify_by or group_by. Use 'exact'.",
             ),
             (
+                self.spark and self.engine != "spark",
+                "spark names a cluster, which only engine='spark' uses. Set that too.",
+            ),
+            (
                 self.preset and (self.components or self.bins),
                 f"preset={self.preset!r} sets components and bins. Give it or them, not both.",
             ),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
+from pcaqs_airflow.engines import in_use
 from pcaqs_airflow.errors import PcaqsError
 from pcaqs_airflow.settings import STAGES
 from pcaqs_airflow.stages.job import Job
@@ -17,7 +18,8 @@ def run_stage(job: Job, stage: str) -> dict[str, Any]:
     # Imported by name, so that a task loads its own libraries and no other stage's.
     function = getattr(import_module(f"{__name__}.{stage}"), stage)
     try:
-        return function(job)
+        with in_use(job.engine):
+            return function(job)
     except PcaqsError:
         job.run.mark_failed()
         raise
@@ -27,4 +29,5 @@ def run_job(job: Job) -> dict[str, Any]:
     """Run every stage, and return the last one's result."""
     job.settings.require("destination")
     job.settings.require_size()
-    return [run_stage(job, stage) for stage in STAGES][-1]
+    with in_use(job.engine):
+        return [run_stage(job, stage) for stage in STAGES][-1]

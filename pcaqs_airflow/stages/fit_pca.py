@@ -14,7 +14,9 @@ from pcaqs_airflow.stages.artifacts import EXTRACT, PIN, REUSED_GRID, SURVEY
 from pcaqs_airflow.stages.guards import check_may_replace, check_source_is_spared
 from pcaqs_airflow.stages.job import Job
 from pcaqs_airflow.stages.reuse import earlier_fit
+from pcaqs_airflow.stages.spark_guards import check_executors_see_workdir, check_fits_one_file
 from pcaqs_airflow.tables.sources import open_source
+from pcaqs_airflow.tables.table import row_count
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +30,17 @@ def fit_pca(job: Job) -> dict[str, Any]:
     earlier = earlier_fit(job) if settings.reuse else None
 
     attempt = job.begin("fit_pca")
+    check_executors_see_workdir(job)
     extract = attempt.shelf.folder / EXTRACT
     extract.remove()
     table = source.pin(extract, job.engine)
     if settings.destination:
         weights = [pa.field(settings.weight_column, pa.float64())] if settings.weighted else []
         job.sink.check(pa.schema([*table.schema, *weights]))
+        if job.sink.single_file and not settings.class_rates:
+            rows = row_count(table)
+            size = min(settings.rows, rows) if settings.rows else (settings.rate or 0) * rows
+            check_fits_one_file(job, size, len(table.schema))
 
     survey = survey_table(table, settings, job.engine)
     check_usable(survey.encoding, settings)

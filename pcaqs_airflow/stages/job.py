@@ -46,7 +46,7 @@ class Job:
         recorded = manifest.options if after and (manifest := run.manifest(after)) else {}
         inherited = {name: value for name, value in recorded.items() if value != HIDDEN}
         settings = Settings.parse({**inherited, **options})
-        return cls(settings, run, connections, open_engine(settings, progress))
+        return cls(settings, run, connections, open_engine(settings, connections, progress))
 
     @classmethod
     def standalone(

@@ -8,11 +8,10 @@ from datetime import datetime
 from typing import Any
 
 from pcaqs_airflow.errors import GateRefusedError, SettingsError
-from pcaqs_airflow.redaction import redact
 from pcaqs_airflow.stages.artifacts import EXTRACT, load_staged
 from pcaqs_airflow.stages.guards import check_may_replace, check_source_is_spared
 from pcaqs_airflow.stages.job import Job
-from pcaqs_airflow.tables.sinks import Occupant, StagedSample
+from pcaqs_airflow.tables.sinks import Occupant, StagedSample, destination_name
 from pcaqs_airflow.tables.sources import open_source
 
 log = logging.getLogger(__name__)
@@ -20,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def publish(job: Job) -> dict[str, Any]:
     """The result's `published` is false if the destination already holds a newer sample."""
-    destination = redact(job.settings.require("destination"))
+    destination = destination_name(job.settings, job.sink)
     attempt = job.begin("publish")
     verdict = attempt.earlier["validate"]
     if not verdict.facts["passed"]:

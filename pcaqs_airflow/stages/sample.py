@@ -19,6 +19,7 @@ from pcaqs_airflow.sampling.profile import check_usable
 from pcaqs_airflow.sampling.stratify import Strata
 from pcaqs_airflow.stages import artifacts
 from pcaqs_airflow.stages.job import Job
+from pcaqs_airflow.stages.spark_guards import check_fits_one_file
 from pcaqs_airflow.stages.staging import write_part
 from pcaqs_airflow.tables.sinks import Stamp
 
@@ -45,6 +46,7 @@ def sample(job: Job) -> dict[str, Any]:
     grid = artifacts.load_grid(attempt)
     drawn = draw(table, survey, grid, strata, settings, job.engine, *shelves, emit)
     if one_file:
+        check_fits_one_file(job, drawn.design.rows, len(schema))
         files = [write_part(shelf, f"{artifacts.PARTS}/sample.parquet", schema, stamp, drawn.parts)]
     else:
         files = [part for part in drawn.parts if part]

@@ -85,8 +85,7 @@ class Encoding:
     def guides_of(self, features: Features) -> Features:
         """What `guides().encode` would give, from what `encode` gave."""
         return Features(
-            features.numbers[np.array([not column.unused for column in self.numbers], bool)],
-            features.codes[np.array([not column.unused for column in self.categories], bool)],
+            _guiding(features.numbers, self.numbers), _guiding(features.codes, self.categories)
         )
 
     def encode(self, data: pa.Table) -> Features:
@@ -98,6 +97,13 @@ class Encoding:
         for row, category in enumerate(self.categories):
             codes[row] = _codes(data[category.name], category.vocabulary)
         return Features(numbers, codes)
+
+
+def _guiding(array: NDArray, columns: Sequence[NumberColumn | CategoryColumn]) -> NDArray:
+    """The array rows of the guiding columns: a view, when they are consecutive."""
+    rows = np.flatnonzero([not column.unused for column in columns])
+    consecutive = len(rows) and rows[-1] - rows[0] < len(rows)
+    return array[rows[0] : rows[-1] + 1] if consecutive else array[rows]
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:

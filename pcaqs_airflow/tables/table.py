@@ -75,7 +75,23 @@ def regroup(pieces: Iterable[pa.Table], sizes: Iterable[int]) -> Iterator[pa.Tab
 
 
 def take_rows(data: pa.Table, rows: NDArray[np.integer]) -> pa.Table:
-    return data.take(rows)
+    try:
+        return data.take(rows)
+    except pa.ArrowNotImplementedError:
+        return data.from_arrays(
+            [_take(column, rows) for column in data.columns], schema=data.schema
+        )
+
+
+def _take(column: pa.ChunkedArray, rows: NDArray[np.integer]) -> pa.ChunkedArray:
+    """Arrow has no `take` for view types, at the top level or nested."""
+    if column.type in (pa.string_view(), pa.binary_view()):
+        return column.cast(pa.large_binary()).take(rows).cast(column.type)
+    try:
+        return column.take(rows)
+    except pa.ArrowNotImplementedError:
+        whole = pa.chunked_array(column).combine_chunks()
+        return pa.concat_arrays([whole[:0], *(whole[row : row + 1] for row in rows)])
 
 
 @dataclass(frozen=True)

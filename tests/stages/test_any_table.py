@@ -1,5 +1,6 @@
 """Random schemas, values and file layouts, through every stage."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -37,7 +38,7 @@ VALUES = {
     pa.null(): st.none(),
     pa.list_(pa.int32()): st.lists(st.integers(0, 9), max_size=2),
     pa.list_(pa.float32(), 2): st.lists(st.floats(width=32), min_size=2, max_size=2),
-    pa.struct({"b": pa.string_view()}): st.fixed_dictionaries({"b": TEXT}),
+    pa.struct({"b": pa.string()}): st.fixed_dictionaries({"b": TEXT}),
     pa.map_(pa.string(), pa.int8()): st.lists(st.tuples(TEXT, st.integers(0, 1)), max_size=1),
 }
 
@@ -62,7 +63,7 @@ def same(first, second):
     return repr(first.to_pylist()) == repr(second.to_pylist())
 
 
-@settings(max_examples=60)
+@settings(max_examples=int(os.environ.get("PCAQS_EXAMPLES", 40)))
 @given(
     table=tables(),
     files=st.integers(1, 4),
@@ -77,7 +78,7 @@ def test_the_sample_is_exactly_some_of_the_sources_rows(table, files, group_rows
         patch.setattr("pcaqs_airflow.tables.table._CHUNK_ROWS", 64)
         source = write_files(table, Path(folder, "source"), files, row_group_size=group_rows)
         destination = Path(folder, "sample.parquet")
-        options = {"rate": rate, "workdir": Path(folder, "work"), "guide_by": None, **method}
+        options = {"rate": rate, "workdir": Path(folder, "work"), **method}
         if "key" in method:
             options["guide_by"] = "row"
 

@@ -35,7 +35,7 @@ def open_sink(settings: Settings, connections: Connections) -> Sink:
         return ParquetSink.at(uri, connections)
     with optional_import(f"Writing {address}"):
         module = import_module(f"{__name__}.{address.system}")
-    return module.open_sink(address, settings, connections)  # type: ignore[no-any-return]
+    return module.open_sink(address, settings, connections)
 
 
 def destination_name(settings: Settings, sink: Sink) -> str:
