@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 # Greedy up to the last "@", since people leave "@", "/" and "#" in passwords unescaped.
-_PASSWORD_IN_URI = re.compile(r"(://[^\s:/@]*:)\S*@")
+_PASSWORD_IN_URI = re.compile(r"(://[^\s:/?]*:)\S*@")
 _SECRET_PARAMETER = re.compile(
     r"((?:^|[?&;\s])[\w.-]*(?:password|passwd|pwd|secret|token|credential|signature|sig|key-?id"
     r"|api_?key|access[_-]?key)(?:[_.-][\w.-]*)?=)('[^']*'|[^&;\s]*)",
