@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 import tempfile
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -56,12 +55,9 @@ def sample(table: Frame, rate: float | None = None, **options: Any) -> Frame:
 
     position = unused_name([*data.schema.names, settings.weight_column])
     numbered = MemoryTable(data, position)
-    scratch = Shelf(Location(MemoryFileSystem(), f"/pcaqs/{uuid.uuid4().hex}"))
-    try:
-        drawn = draw_surveyed(numbered, survey, settings, engine, scratch)
-        kept = pa.concat_tables(part.drop_columns(data.schema.names) for part in drawn.parts)
-    finally:
-        scratch.folder.remove()
+    memory = MemoryFileSystem(global_store=False, skip_instance_cache=True)
+    drawn = draw_surveyed(numbered, survey, settings, engine, Shelf(Location(memory, "/scratch")))
+    kept = pa.concat_tables(part.drop_columns(data.schema.names) for part in drawn.parts)
     for note in drawn.design.notes:
         log.warning(note)
     rows = np.asarray(kept[position])
