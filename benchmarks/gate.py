@@ -85,9 +85,8 @@ def false_alarms(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
     for name, frame in tables.items():
         bench, rng, row = Bench(frame), np.random.default_rng(1), {}
         for size, count in ((100, trials), (1000, trials), (50_000, trials // 5)):
-            if size < len(frame):
-                draws = (np.sort(rng.choice(len(frame), size, False)) for _ in range(count))
-                row[f"n={size}"] = _tally(bench.refusals(draws))
+            draws = (np.sort(rng.choice(len(frame), size, False)) for _ in range(count))
+            row[f"n={size}"] = _tally(bench.refusals(draws)) if size < len(frame) else "-"
         yield {"table": name, "shape": frame.shape, **row}
 
 
@@ -109,7 +108,7 @@ def design_alarms(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
     for name, whole in tables.items():
         frame = _cut(whole, 20_000)
         bench, rng = Bench(frame), np.random.default_rng(2)
-        order = np.argsort(frame[_continuous(frame)[0]].to_numpy(), kind="stable")
+        order = np.argsort(frame.select_dtypes("number").iloc[:, 0].to_numpy(), kind="stable")
         rest, rare = np.split(order, [len(frame) - len(frame) // 50])
         chances = np.ones(len(frame))
         chances[rest] = 1000 / len(rest)
@@ -135,17 +134,17 @@ class Faults:
         self.continuous = _continuous(frame)
         numbers = frame.select_dtypes("number")
         self.numbers = list(numbers.columns[numbers.std() > 0])
-        ranks = numbers[self.numbers].head(5000).rank().corr().abs().fillna(0)
+        ranks = _cut(numbers[self.numbers], 5000).rank().corr().abs().fillna(0)
         self.related = (ranks - np.eye(len(ranks))).max().idxmax()
         shares = np.r_[0.03, np.full(49, 0.97 / 49)]
         frame["planted"] = rng.choice([f"c{code}" for code in range(50)], len(frame), p=shares)
-        self.holed = rng.random(len(frame)) < 0.05
+        holed = rng.random(len(frame)) < 0.05
         # Scattered over all the columns, unless the table has nulls of its own to hide them.
-        places = self.numbers if frame.notna().all(axis=None) else self.continuous[:1]
+        places = self.numbers if frame.notna().all(axis=None) else self.numbers[:1]
         place = rng.integers(len(places), size=len(frame))
         for index, column in enumerate(places):
-            frame[column] = frame[column].mask(self.holed & (place == index))
-        self.frame = frame
+            frame[column] = frame[column].mask(holed & (place == index))
+        self.frame, self.holed = frame, frame[places].isna().any(axis=1).to_numpy()
 
     def draw(
         self, allowed: NDArray[np.bool_] | None = None, rows: int = FAULT_ROWS
@@ -177,7 +176,9 @@ class Faults:
         return self.shuffled([self.related])
 
     def sorted_head(self) -> pd.DataFrame:
-        return self.frame.loc[self.frame[self.rng.choice(self.continuous)].nsmallest(1000).index]
+        return self.frame.loc[
+            self.frame[self.rng.choice(self.continuous or self.numbers)].nlargest(1000).index
+        ]
 
     def repeated(self) -> pd.DataFrame:
         return self.draw(rows=100).iloc[np.arange(FAULT_ROWS) % 100]
@@ -195,6 +196,9 @@ def detection(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
         faults = Faults(_cut(frame, 100_000), np.random.default_rng(3))
         bench, row = Bench(faults.frame), {}
         for fault in FAULTS:
+            if fault == "no_top" and not faults.continuous:
+                row[fault] = "-"
+                continue
             samples = (getattr(faults, fault)() for _ in range(trials // 10))
             refused = [bool(refused_by(bench.compare(bench.encode(bad)))) for bad in samples]
             row[fault] = f"{sum(refused)}/{len(refused)}"
@@ -259,7 +263,7 @@ def _continuous(frame: pd.DataFrame) -> list[str]:
     """Number columns that are nearly always present, and whose top 5% is not lost in ties."""
     numbers = frame.select_dtypes("number")
     top = (numbers > numbers.quantile(0.95)).mean()
-    return list(numbers.columns[(top > 0.047) & (numbers.nunique() > 100)]) or [numbers.columns[0]]
+    return list(numbers.columns[(top > 0.047) & (numbers.nunique() > 100)])
 
 
 def _default_rows(frame: pd.DataFrame, size: int, seed: int) -> Rows:

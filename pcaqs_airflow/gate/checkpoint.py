@@ -103,14 +103,14 @@ def _private_context() -> Iterator[Any]:
             previous = project_manager._project
         except DataContextRequiredError:
             previous = None
-        level = logger.level
-        logger.setLevel(logging.CRITICAL + 1)
+        heard = logger.handlers, logger.propagate
+        logger.handlers, logger.propagate = [logging.NullHandler()], False
         try:
             context = gx.get_context(mode="ephemeral")
             context.variables.progress_bars = ProgressBarsConfig(globally=False)
             yield context
         finally:
-            logger.setLevel(level)
+            logger.handlers, logger.propagate = heard
             project_manager.set_project(previous)
 
 

@@ -163,9 +163,9 @@ def _reason(examination: Examination, name: str, scores: Scores, line: int) -> s
 def _cell_sentence(examination: Examination, line: int, cell: int) -> str:
     assert examination.comparison
     histograms = examination.comparison.histograms
-    source, sample = histograms.source[line], histograms.sample[line, cell]
+    source, sample = histograms.source[line], histograms.sample[line]
     if line == examination.reference.probes.columns:
-        what = f"Rows {'with' if cell == NULL_CODE else 'without'} missing values are"
+        what, cell = "Rows with missing values are", NULL_CODE
     elif cell == NULL_CODE:
         what = "Nulls are"
     elif not source[cell]:
@@ -177,4 +177,4 @@ def _cell_sentence(examination: Examination, line: int, cell: int) -> str:
     else:
         label = category_name(examination, line, cell)
         what = "Some rare values are" if label is None else f"The value {label!r} is"
-    return f"{what} {sample:.2%} of the sample and {source[cell]:.2%} of the source."
+    return f"{what} {sample[cell]:.2%} of the sample and {source[cell]:.2%} of the source."

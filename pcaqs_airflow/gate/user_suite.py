@@ -17,6 +17,7 @@ from great_expectations.expectations.expectation import Expectation
 from great_expectations.expectations.expectation_configuration import ExpectationConfiguration
 from great_expectations.expectations.registry import list_registered_expectation_implementations
 
+from pcaqs_airflow.engines.spark_limit import check_driver_can_take
 from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.gate.expectations import SampleExpectation
 from pcaqs_airflow.settings import Settings
@@ -45,12 +46,16 @@ def user_expectations(settings: Settings, connections: Connections) -> list[Expe
     return [_build(entry, place) for place, entry in enumerate(listed, start=1)]
 
 
-def needed_frame(expectations: Sequence[Expectation], sample: Table) -> pd.DataFrame:
+def needed_frame(
+    expectations: Sequence[Expectation], sample: Table, settings: Settings
+) -> pd.DataFrame:
     """Every row of the columns that `expectations` read."""
     names, wanted = sample.schema.names, set()
     for expectation in expectations:
         wanted |= _needs(expectation, names)
     read = [name for name in names if name in wanted]
+    remedy = "Name fewer columns in it, or check the published table instead."
+    check_driver_can_take(settings, row_count(sample), len(read), "The suite", remedy)
     columns = {}
     if read:
         pieces = [chunk.data for shard in sample.shards(read) for chunk in shard]

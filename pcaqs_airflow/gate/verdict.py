@@ -66,7 +66,8 @@ class Gate:
         )
         own = own_expectations(settings, reference_uri, design, baseline_uri)
         with streamed(reference_uri, Evidence(examination, drift)):
-            checkpoint = run_checkpoint([*own, *self.users], needed_frame(self.users, sample))
+            frame = needed_frame(self.users, sample, settings)
+            checkpoint = run_checkpoint([*own, *self.users], frame)
 
         assertions, metrics, reasons = [], {}, []
         for place, result in enumerate(checkpoint.results):

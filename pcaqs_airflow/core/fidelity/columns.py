@@ -80,7 +80,8 @@ def kl(histograms: Histograms) -> Scores:
     scale = np.maximum(variance / mean, 1 / noise.line_rows)
     # Sampling without replacement shrinks the mean, but less so the cost of a lost rare cell.
     scale *= noise.fraction / -math.log1p(-noise.fraction)
-    shape = np.maximum((1 - noise.fraction) * mean / scale, 0.5)
+    mean *= (1 - noise.fraction) * (1 + noise.fraction**2)
+    shape = np.maximum(mean / scale, 0.5)
     limits = scale * special.gammainccinv(shape, FALSE_ALARM_RATE / len(source))
     return Scores(values, limits, _random_kl(histograms))
 

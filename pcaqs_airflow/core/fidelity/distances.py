@@ -24,6 +24,7 @@ _UNITS = 384
 _EDGE_STRIDE = 4
 _FREQUENCIES = 720
 _LEAST_RADII = 8
+_MOST_WILD_ROWS = 3
 _SIGMAS = float(-special.ndtri(FALSE_ALARM_RATE / 2))
 
 
@@ -99,14 +100,30 @@ def calibrate(features: Array, source: Array, probes: Probes, draw: Draw) -> Dis
 
     # One rare row or unit moves a small sample further than the normal law allows.
     row_jump = (source * slot_errors**1.5).sum() * math.sqrt(len(source)) / row_error
+    weight = (draw.shares / draw.probabilities[draw.units]).max()
     third = (pulls / draw.probabilities) @ unit_errors**1.5
     jump = max(
         third / max(pulls @ unit_errors, 1e-300),
-        row_jump * (draw.shares / draw.probabilities[draw.units]).max(),
+        row_jump * weight,
         row_jump * draw.giants.max(initial=0) / draw.fraction,
     )
-    limit = (math.sqrt(chi_square_sum_quantile(spectrum)) + jump * (_SIGMAS**2 - 1) / 6) ** 2
-    return Distance(features, float(random), limit)
+    ordinary = math.sqrt(chi_square_sum_quantile(spectrum)) + jump * (_SIGMAS**2 - 1) / 6
+    rows = float(draw.probabilities.max() / draw.row_share)
+    wild = weight * _wild_pull(slot_errors, source, rows) + math.sqrt(2 * spectrum.sum())
+    return Distance(features, float(random), max(ordinary, wild) ** 2)
+
+
+def _wild_pull(slot_errors: Array, source: Array, rows: float) -> float:
+    """How far the few wildest rows that an honest sample may hold would pull it, in all."""
+    order = np.argsort(-slot_errors, axis=1)
+    errors = np.take_along_axis(slot_errors, order, axis=1)
+    tails = np.cumsum(np.take_along_axis(source, order, axis=1), axis=1)
+    pulls = []
+    for count in range(1, _MOST_WILD_ROWS + 1):
+        share = min((math.factorial(count) * FALSE_ALARM_RATE) ** (1 / count) / rows, 0.5)
+        places = (tails < share).sum(axis=1, keepdims=True)
+        pulls.append(count * math.sqrt(np.take_along_axis(errors, places, axis=1).sum()))
+    return max(pulls)
 
 
 def chi_square_sum_quantile(weights: Array, tail: float = FALSE_ALARM_RATE) -> float:

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.fidelity.probes import (
-    CLIP,
     Probes,
     Projections,
     Space,
@@ -25,7 +24,7 @@ _ATOM_MARGIN = 1e-3
 _LEAST_CORRELATION = 0.1
 _MOST_INDICATORS = 64
 _LEAST_DIRECTIONS, _MOST_DIRECTIONS = 56, 128
-_LEAST_SPREAD = 0.05
+_SPREAD_RANGE = (0.25, 16.0)  # In units of the typical spread along a projection.
 _BIN_ROWS, _SHAPE_ROWS, _BANDWIDTH_ROWS = 16_384, 4096, 1024
 
 
@@ -105,14 +104,18 @@ def _pairs(cells: NDArray[np.uint8]) -> tuple[NDArray[np.uint8], NDArray[np.int6
 def _space(pilot: Features, identifiers: NDArray[np.bool_]) -> Space:
     varies = np.fmax.reduce(pilot.numbers, axis=1) > np.fmin.reduce(pilot.numbers, axis=1)
     numbers = np.flatnonzero(varies & ~identifiers)
-    fills = [np.nanmean(pilot.numbers[column].clip(-CLIP, CLIP)) for column in numbers]
+    fills, factors = np.empty((2, len(numbers)), np.float32)
+    for axis, values in enumerate(pilot.numbers[column] for column in numbers):
+        present = values[~np.isnan(values)].astype(np.float64)
+        fills[axis] = present.mean()
+        factors[axis] = 1 / max(present.std() * math.sqrt(len(present) / len(values)), 1e-20)
     indicators = np.empty((0, 2), np.int64)
     if not len(numbers) and len(pilot.codes):
         shares = np.array([np.bincount(codes, minlength=256) for codes in pilot.codes]) / len(pilot)
         variances = (shares * (1 - shares)).ravel()
         chosen = np.argsort(-variances, kind="stable")[:_MOST_INDICATORS]
         indicators = np.column_stack(np.divmod(chosen[variances[chosen] > 0], 256))
-    return Space(numbers, np.array(fills, np.float32), indicators)
+    return Space(numbers, fills, factors, indicators)
 
 
 def _projections(points: NDArray[np.float32], rng: np.random.Generator) -> Projections:
@@ -122,11 +125,13 @@ def _projections(points: NDArray[np.float32], rng: np.random.Generator) -> Proje
     spreads = 2.5 * np.abs(projected - centres[:, None]).mean(axis=1)
     half = min(_BANDWIDTH_ROWS, points.shape[1]) // 2
     squares = squared_distances(points[:, :half], points[:, half : 2 * half + 1])
-    squares = squares[squares > 1e-9]  # Repeated rows would make the median 0.
+    lengths = np.square(points[:, :half]).sum(axis=0)[:, None]
+    squares = squares[squares > 1e-12 * lengths + 1e-24]  # Repeated rows would make the median 0.
     bandwidth = np.median(squares) if len(squares) else 2 * max(len(points), 1)
-    return Projections(
-        directions, centres.copy(), np.maximum(spreads, _LEAST_SPREAD), float(1 / bandwidth)
-    )
+    # Neither wild values nor a mass of equal rows may decide how fine the slots are.
+    typical = math.sqrt(bandwidth / (2 * max(len(points), 1)))
+    spreads = spreads.clip(*(typical * bound for bound in _SPREAD_RANGE))
+    return Projections(directions, centres.copy(), spreads, float(1 / bandwidth))
 
 
 def _directions(dimensions: int, rng: np.random.Generator) -> NDArray[np.float32]:

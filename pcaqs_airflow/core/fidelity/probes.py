@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pcaqs_airflow.core.features import NULL_CODE, Features
 from pcaqs_airflow.core.jit import kernel
 
-CLIP = 16.0
+CLIP = 64.0
 """Distances see each value within this many standard deviations of its column's median."""
 
 SLOTS = 255
@@ -27,11 +27,13 @@ class Space:
     Attributes:
         numbers: The number columns that are coordinates.
         fills: What stands in for a missing value in each.
+        factors: What gives each, once filled, a standard deviation of 1 in the pilot.
         indicators: (coordinates, 2) A category column and a code. Only when `numbers` is empty.
     """
 
     numbers: NDArray[np.int64]
     fills: NDArray[np.float32]
+    factors: NDArray[np.float32]
     indicators: NDArray[np.int64]
 
     @property
@@ -45,7 +47,7 @@ class Space:
             columns, codes = self.indicators.T
             return (features.codes[columns, rows] == codes[:, None]).astype(np.float32)
         points = np.empty((len(self.numbers), stop - start), np.float32)
-        _fill_and_clip(features.numbers, self.numbers, self.fills, start, points)
+        _fill_and_clip(features.numbers, self.numbers, self.fills, self.factors, start, points)
         return points
 
 
@@ -166,15 +168,17 @@ def _fill_and_clip(
     numbers: NDArray[np.float32],
     columns: NDArray[np.int64],
     fills: NDArray[np.float32],
+    factors: NDArray[np.float32],
     start: int,
     points: NDArray[np.float32],
 ) -> None:
     bound = np.float32(CLIP)
     for axis in range(len(columns)):
-        values, out, fill = numbers[columns[axis], start:], points[axis], fills[axis]
+        values, out = numbers[columns[axis], start:], points[axis]
+        fill, factor = fills[axis], factors[axis]
         for row in range(len(out)):
-            value = values[row]
-            out[row] = fill if math.isnan(value) else min(max(value, -bound), bound)
+            value = fill if math.isnan(values[row]) else values[row]
+            out[row] = min(max(value * factor, -bound), bound)
 
 
 @kernel
@@ -184,9 +188,9 @@ def _slot(
     spreads: NDArray[np.float32],
     slots: NDArray[np.uint8],
 ) -> None:
-    half = np.float32(SLOTS / 2)
+    half, last = np.float32(SLOTS / 2), np.int32(SLOTS - 1)
     for line in range(len(projected)):
         values, out, centre, spread = projected[line], slots[line], centres[line], spreads[line]
         for row in range(len(out)):
             offset = values[row] - centre
-            out[row] = np.int32(half + half * offset / (spread + abs(offset)))
+            out[row] = min(np.int32(half + half * offset / (spread + abs(offset))), last)

@@ -1,0 +1,100 @@
+"""The calibrated limits against simulation, under every design."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from pcaqs_airflow.core.design import Pilot
+from pcaqs_airflow.core.features import Features
+from pcaqs_airflow.core.fidelity.columns import Scores
+from pcaqs_airflow.core.fidelity.comparison import CALIBRATED, Chance, Comparison
+from pcaqs_airflow.core.fidelity.distances import chi_square_sum_quantile
+from pcaqs_airflow.core.fidelity.draw import Draw
+from pcaqs_airflow.core.fidelity.fitting import choose_probes
+from pcaqs_airflow.core.fidelity.view import View
+
+TRIALS = 100
+
+
+def view_of(numbers):
+    numbers = (numbers - np.median(numbers, axis=1, keepdims=True)) / numbers.std(1, keepdims=True)
+    features = Features(numbers.astype(np.float32), np.empty((0, numbers.shape[1]), np.uint8))
+    return View.of(features, choose_probes(features, np.zeros(len(numbers), bool), 2, seed=0))
+
+
+def strain(chance, rows, weights=None):
+    """The sample's worst value over its limit."""
+    sample = View.of(chance.source.features.take(rows), chance.source.probes, weights)
+    comparison = Comparison(chance, sample)
+    return max(comparison.scores(name).strains.max(initial=0) for name in CALIBRATED)
+
+
+@pytest.mark.parametrize("count", [1, 3, 200])
+def test_saddlepoint_matches_the_chi_square(count):
+    found = chi_square_sum_quantile(np.full(count, 2.0), 1e-4)
+    assert found == pytest.approx(2 * stats.chi2.isf(1e-4, count), rel=0.01)
+
+
+def test_nan_is_over_every_limit():
+    assert Scores.single(np.nan, 1.0).strains[0] > 1
+    assert Scores.single(0.0, 1.0, np.nan).strains[0] > 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "total", "size"),
+    [
+        ("normal", 10_000, 1000),
+        ("normal", 1_000_000, 1000),
+        ("normal", 2000, 10),
+        ("normal", 2000, 1980),
+        ("wild", 5000, 100),
+        ("identical", 5000, 100),
+    ],
+)
+def test_honest_samples_pass_but_not_by_a_mile(shape, total, size):
+    rng = np.random.default_rng(0)
+    numbers = rng.normal(size=(2, 2)) @ rng.normal(size=(2, total))
+    if shape == "wild":
+        numbers[:, :5] *= 1e5
+    elif shape == "identical":
+        numbers[:, 50:] = 0
+    source = view_of(numbers)
+    pilot = source.features.take(np.arange(0, total, total // 20_000 + 1))
+    chance = Chance(source, Draw.of_rows(pilot, total, size / total))
+    strains = [strain(chance, rng.choice(total, size, False)) for _ in range(TRIALS)]
+    assert 0.4 < max(strains) <= 1
+
+
+def test_weights_are_allowed_for_and_needed():
+    rng = np.random.default_rng(1)
+    source = view_of(rng.normal(size=(3, 20_000)))
+    rare = source.features.numbers[0] > 2
+    chances = np.where(rare, 1, 0.05)
+    chance = Chance(source, Draw.of_rows(source.features, 20_000, chances))
+    draws = [np.flatnonzero(rng.random(20_000) < chances) for _ in range(TRIALS)]
+    assert 0.4 < max(strain(chance, rows, 1 / chances[rows]) for rows in draws) <= 1
+    assert strain(chance, draws[0]) > 1
+
+
+@pytest.mark.parametrize("sizes", ["even", "heavy-tailed"])
+def test_entities_are_allowed_for(sizes):
+    rng, count = np.random.default_rng(2), 6000
+    rows_of = np.full(count, 10) if sizes == "even" else np.ceil(3 * rng.pareto(1.3, count))
+    owners = np.repeat(np.arange(count), rows_of.astype(int))
+    traits = rng.normal(size=count)
+    numbers = rng.normal(size=(3, len(owners))) * [[0], [1], [1]]
+    numbers[:2] += traits[owners]
+    source = view_of(numbers)
+    seen = np.flatnonzero((rng.random(count) < 0.15)[owners])
+    pilot = Pilot(source.features.take(seen), owners[seen])
+    largest = np.sort(rows_of)[-100:].astype(np.int64)
+    chance = Chance(source, Draw.of_entities(pilot, len(owners), 0.2, largest))
+
+    def rows(order):
+        return np.flatnonzero((order.argsort().argsort() < count // 5)[owners])
+
+    draws = [rows(rng.random(count)) for _ in range(TRIALS)]
+    assert max(strain(chance, drawn) for drawn in draws) <= 1
+    assert strain(chance, rows(traits)) > 1
+    as_rows = Chance(source, Draw.of_rows(source.features, len(owners), 0.2))
+    assert strain(as_rows, draws[0]) > 1

@@ -1,0 +1,172 @@
+"""The validate stage in whole runs: designs, refusals and drift."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+from scipy import stats
+
+from pcaqs_airflow.errors import ArtifactError, GateRefusedError
+from pcaqs_airflow.gate.report import Report
+from tests.samples import mixed_table, open_job, run_stages, write_files
+
+TABLE = mixed_table()
+
+
+@pytest.fixture
+def start(tmp_path):
+    def start(table=TABLE, run="first", **options):
+        places = {
+            "source": write_files(table, tmp_path / "source"),
+            "destination": tmp_path / "sample.parquet",
+            "workdir": tmp_path / "work",
+        }
+        return open_job(f"job/{run}", **{"rate": 0.1, "selection": "random", **places, **options})
+
+    return start
+
+
+def folder(job, stage="validate"):
+    return Path(job.run.shelf(stage).folder.path)
+
+
+def report_of(job):
+    return Report.from_json((folder(job) / "report.json").read_text())
+
+
+def replaced(name, values, table=TABLE):
+    return table.set_column(table.schema.get_field_index(name), name, [values])
+
+
+def test_a_run_keeps_its_report_suite_and_result(start):
+    job = start(selection="balanced", min_gain=1.5)
+    facts = run_stages(job, last="validate")
+    report = report_of(job)
+    assert (facts["passed"], facts["rows"], facts["source_rows"]) == (True, 400, 4000)
+    assert Path(facts["report"]).is_file()
+    assert report.drift.status == "first"
+    assert np.sum(report.strata.sample) == 400
+    assert sum(report.variance_explained) == pytest.approx(1)
+    suite, result = (
+        json.loads((folder(job) / f"{n}.json").read_text()) for n in ("suite", "result")
+    )
+    assert len(suite["expectations"]) == len(result["results"]) == len(report.assertions)
+    assert run_stages(job, "validate", "validate") == facts
+
+
+def test_a_refusal_is_recorded_and_blocks_publication(start, tmp_path):
+    job = start(max_kl=1e-6)
+    with pytest.raises(GateRefusedError, match=r"(?s)Column '.*limit of 1e-06.*report\.html"):
+        run_stages(job)
+    assert job.run.manifest("validate").facts["passed"] is False
+    assert not report_of(job).passed
+    with pytest.raises(GateRefusedError):
+        run_stages(job, "publish")
+    assert not (tmp_path / "sample.parquet").exists()
+
+
+def test_a_staged_part_that_changed_is_not_judged(start):
+    job = start()
+    run_stages(job, last="sample")
+    [part] = (folder(job, "sample") / "parts").iterdir()
+    pq.write_table(TABLE.slice(0, 400), part)
+    with pytest.raises(ArtifactError, match="has changed"):
+        run_stages(job, "validate")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rate": 1.0},
+        {"rate": 0.0001},
+        {"stratify_by": "colour", "min_per_class": 120},
+        {"stratify_by": "colour", "class_rates": {"blue": 1, "green": 0}},
+        {"allocation": "ceil", "components": 2, "bins": 5},
+        {"group_by": "customer", "rate": 0.3},
+    ],
+    ids=str,
+)
+def test_every_design_passes(start, options):
+    customers = (TABLE["x"].to_numpy().argsort().argsort() // 50).astype(str)
+    job = start(TABLE.append_column("customer", [customers]), **options)
+    assert run_stages(job, last="validate")["passed"]
+
+
+def test_a_ceil_sample_that_keeps_too_much_is_refused_with_settings_that_fit(start):
+    job = start(allocation="ceil", components=4, bins=10)
+    with pytest.raises(GateRefusedError, match=r"over max_rate=0.2.*components=\d, bins=\d"):
+        run_stages(job)
+    assert report_of(job).metrics["energy"].passed
+
+
+BROKEN = {
+    "has vanished": TABLE.drop_columns("amount"),
+    "has become all null": replaced("amount", pa.nulls(4000, pa.float64())),
+    "under half": TABLE.slice(0, 1999),
+}
+
+
+@pytest.mark.parametrize("cause", BROKEN)
+def test_a_broken_source_is_refused_until_accepted(start, cause):
+    run_stages(start())
+    with pytest.raises(GateRefusedError, match=f"{cause}.*accept_drift"):
+        run_stages(start(BROKEN[cause], "second"))
+    job = start(BROKEN[cause], "third", accept_drift=True)
+    assert run_stages(job)["published"]
+    assert cause in report_of(job).drift.summary
+
+
+def test_drift_is_measured_across_encodings_and_blocks_on_request(start):
+    levels = np.arange(4000) % 3 / 10
+    run_stages(start(TABLE.append_column("level", [levels])))
+    moved = mixed_table(5000, seed=1, first_id=10_000)
+    moved = replaced("x", pc.add(moved["x"], 0.5), moved)
+    moved = replaced("colour", pc.replace_substring(moved["colour"], "green", "teal"), moved)
+    moved = moved.append_column("level", [np.r_[levels, np.full(1000, 0.2)]])
+    job = start(moved, "second", max_drift=0.3)
+    run_stages(job, last="validate")
+    found = {column.name: column.distance for column in report_of(job).drift.columns}
+    assert found["x"] == pytest.approx(stats.ks_2samp(TABLE["x"], moved["x"]).statistic, abs=0.005)
+    assert found["colour"] == pytest.approx(0.25, abs=0.03)
+    assert found["level"] == pytest.approx(2 / 3 - 2 / 3 * 0.8, abs=0.005)
+    with pytest.raises(GateRefusedError, match="'x' has drifted") as refusal:
+        run_stages(start(moved, "third", max_drift=0.16))
+    assert "'id'" not in str(refusal.value)
+
+
+def test_a_newly_excluded_column_is_not_drift(start):
+    run_stages(start())
+    job = start(run="second", exclude="amount")
+    run_stages(job)
+    assert "amount" not in json.dumps(vars(report_of(job).drift), default=str)
+
+
+def test_a_rerun_of_the_published_run_keeps_its_baseline(start):
+    run_stages(start())
+    assert run_stages(start(), last="validate")["passed"]
+    for run in ("first", "second"):
+        with pytest.raises(GateRefusedError, match="under half"):
+            run_stages(start(TABLE.slice(0, 500), run))
+
+
+def test_the_report_says_when_the_baseline_is_gone(start):
+    first = start()
+    run_stages(first)
+    shutil.rmtree(first.run.location.path)
+    job = start(run="second")
+    run_stages(job)
+    assert report_of(job).drift.status == "unavailable"
+
+
+def test_earlier_stages_import_nothing_slow_from_the_gate():
+    code = "import sys, pcaqs_airflow.gate.reference; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "pcaqs_airflow.core.fidelity.summary" in loaded
+    assert not {"great_expectations", "scipy.stats", "pandas"} & set(loaded)
