@@ -117,19 +117,26 @@ class _Waves:
     def __init__(self, session: Any, tasks: int | None, label: str) -> None:
         self.session, self.tasks = session, tasks
         self.tag = f"pcaqs-{label.lower().replace(' ', '-')}-{uuid.uuid4().hex[:8]}"
+        self.is_connect = type(session).__module__.startswith("pyspark.sql.connect")
+        if self.is_connect:
+            self.mark, self.cancel = session.addTag, session.interruptTag
+        else:  # Here a session's own tags cannot be cancelled from another thread.
+            context = session.sparkContext
+            self.mark, self.cancel = context.addJobTag, context.cancelJobsWithTag
         self.threads = ThreadPoolExecutor(WAVES_AHEAD, thread_name_prefix="pcaqs-spark")
         self.pending: deque[Future[_Wave]] = deque()
 
     def results(
         self, function: Callable[[Any], Any], shards: Sequence[Shard[Any]]
     ) -> Iterator[Any]:
+        start = 0
+
         def launch(size: int) -> None:
             nonlocal start
             if some := shards[start : start + size]:
                 self.pending.append(self.threads.submit(self._run, pack(function, some), len(some)))
                 start += len(some)
 
-        start = 0
         launch(_FIRST_WAVE_SHARDS)  # Alone, since the size of a result is not yet known.
         while self.pending:
             wave = self.pending[0].result()
@@ -144,27 +151,34 @@ class _Waves:
         deadline = time.monotonic() + _CANCEL_SECONDS
         while not all(wave.done() for wave in self.pending) and time.monotonic() < deadline:
             with suppress(Exception):  # A lost session must not hide why the map ended.
-                self.session.interruptTag(self.tag)
+                self.cancel(self.tag)
             wait(self.pending, timeout=0.2)
         self.pending.clear()
 
     def _run(self, parcel: bytes, shards: int) -> _Wave:
-        if type(self.session).__module__.startswith("pyspark.sql.connect"):
+        if self.is_connect:
             _check_parcel_size(parcel)
         started = time.monotonic()
-        self.session.addTag(self.tag)  # For this thread alone.
+        self.mark(self.tag)  # For this thread alone.
         numbers = self.session.range(0, shards, 1, self.tasks and min(self.tasks, shards))
         try:
             rows = numbers.mapInArrow(_task(parcel), OUTCOME_COLUMNS).collect()
         except Exception as error:
-            if unfit := _UNFIT_EXECUTOR.search(str(error)):
-                raise SettingsError(
-                    f"Spark's executors cannot run this job: {unfit[1] or unfit[2]}. Install "
-                    f"pcaqs-airflow[spark]=={__version__} on them, with the extras and the Python "
-                    "version that the driver has, and point PYSPARK_PYTHON at it."
-                ) from None
+            if explained := _explained(error):
+                raise explained from None
             raise
         return _Wave(shards, sorted(rows), time.monotonic() - started)
+
+
+def _explained(error: Exception) -> SettingsError | None:
+    unfit = _UNFIT_EXECUTOR.search(str(error))
+    if unfit is None:
+        return None
+    return SettingsError(
+        f"Spark's executors cannot run this job: {unfit[1] or unfit[2]}. Install "
+        f"pcaqs-airflow[spark]=={__version__} on them, with the extras and the Python version "
+        "that the driver has, and point PYSPARK_PYTHON at it."
+    )
 
 
 def _check_parcel_size(parcel: bytes) -> None:
@@ -182,8 +196,10 @@ def _task(parcel: bytes) -> Callable[[Iterator[Any]], Iterator[Any]]:
 
     # Nested, so that it is sent by value and can speak where this package is missing.
     def pcaqs(batches: Iterator[Any]) -> Iterator[Any]:
-        import pcaqs_airflow
-
+        try:
+            import pcaqs_airflow
+        except ImportError:
+            raise RuntimeError(_UNFIT + "they lack pcaqs-airflow") from None
         if (found := pcaqs_airflow.__version__) != version:
             raise RuntimeError(_UNFIT + f"they have pcaqs-airflow {found}")
         from pcaqs_airflow.engines.spark_parcel import run_shards

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import io
 import pickle
 import pkgutil
@@ -69,7 +70,8 @@ class _Packer(cloudpickle.Pickler):
         if isinstance(value, Location):
             return _reduce_location(value)
         if isinstance(value, Dispatcher):  # By name, or each executor would compile it anew.
-            return pkgutil.resolve_name, (f"{value.__module__}:{value.__qualname__}",)
+            plain = inspect.unwrap(value)
+            return pkgutil.resolve_name, (f"{plain.__module__}:{plain.__qualname__}",)
         return super().reducer_override(value)
 
 

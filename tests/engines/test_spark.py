@@ -1,0 +1,269 @@
+"""The Spark engine on a cluster of separate processes, against S3."""
+
+import io
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from threadpoolctl import threadpool_info
+
+from pcaqs_airflow.errors import SettingsError, SourceError
+from pcaqs_airflow.provider.connections import AirflowConnections
+from pcaqs_airflow.stages import run_job
+from pcaqs_airflow.storage import locate
+from tests.engines.spark_cluster import cluster  # noqa: F401
+from tests.samples import mixed_table, open_job, run_stages, write_files
+
+# ruff: noqa: F811
+
+pytestmark = [pytest.mark.spark, pytest.mark.filterwarnings("ignore:PySpark does not yet fully")]
+
+CONNECTIONS = AirflowConnections()
+SPARK = {"engine": "spark"}
+
+
+@pytest.fixture
+def engine(cluster):
+    from pcaqs_airflow.engines.spark import SparkEngine
+
+    with SparkEngine(None, CONNECTIONS) as opened:
+        yield opened
+
+
+@pytest.fixture
+def lake(s3, monkeypatch):
+    """A bucket with a source of six chunks, two of them in one shard."""
+    monkeypatch.setattr("pcaqs_airflow.tables.table._CHUNK_ROWS", 2000)
+    table = mixed_table(12_000).append_column("customer", pa.array(np.arange(12_000) % 900))
+    for number, (start, rows) in enumerate([(0, 4000), (4000, 8000)]):
+        with s3.fs.open(f"{s3.bucket}/source/{number}.parquet", "wb") as file:
+            pq.write_table(table.slice(start, rows), file, row_group_size=4000 - 2000 * number)
+    return s3
+
+
+def job_in(lake, name, **options):
+    places = {"source": f"{lake.url}/source", "destination": f"{lake.url}/{name}.parquet"}
+    return open_job(f"job/{name}", workdir=f"{lake.url}/work", **places | options)
+
+
+def staged_rows(lake, name):
+    parts = sorted(lake.fs.find(f"{lake.bucket}/work/job/{name}/sample/parts"))
+    return pa.concat_tables(pq.read_table(io.BytesIO(lake.fs.cat_file(part))) for part in parts)
+
+
+def rows_by_threads(lake, **options):
+    run_stages(job_in(lake, "threads", **options), last="sample")
+    return staged_rows(lake, "threads")
+
+
+def assert_secret_is_kept(cluster, lake, printed):
+    logs = cluster.logs()
+    assert len(logs) > 4 and b"MapInArrow" in b"".join(logs.values())
+    written = {path: lake.fs.cat_file(path) for path in lake.fs.find(lake.bucket)}
+    settings = repr(cluster.session.sparkContext.getConf().getAll())
+    for place, content in {**logs, **written, "output": (printed + settings).encode()}.items():
+        assert lake.secret.encode() not in content, place
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_results_come_in_order_and_a_few_waves_at_a_time(engine, tmp_path, monkeypatch):
+    monkeypatch.setattr("pcaqs_airflow.engines.spark._FIRST_WAVE_SHARDS", 2)
+    monkeypatch.setattr("pcaqs_airflow.engines.spark.WAVE_BYTES", 8 * 2**20)
+
+    def work(number):
+        (tmp_path / str(number)).touch()
+        return bytes([number]) * 1_500_000
+
+    results = engine.map(work, [[number, number + 1] for number in range(0, 20, 2)], "Testing")
+    first = next(results)
+    assert len(list(tmp_path.iterdir())) <= 12
+    assert [first, *results] == [bytes([number]) * 1_500_000 for number in range(20)]
+
+
+def test_executors_work_at_once_with_one_blas_thread_and_no_airflow(engine, s3, tmp_path):
+    place = locate(s3.url, CONNECTIONS)
+
+    def meet(name):
+        (tmp_path / name).touch()
+        deadline = time.monotonic() + 120
+        while len(list(tmp_path.iterdir())) < 2 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        (place / name).write_bytes(b"")
+        blas = {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+        met = len(list(tmp_path.iterdir())) == 2
+        return os.getpid(), (met, blas, "airflow" in sys.modules, place.fs.key, place.fs.secret)
+
+    processes, facts = zip(*engine.map(meet, [["a"], ["b"]], "Testing"), strict=True)
+    assert len({os.getpid(), *processes}) == 3
+    assert list(facts) == [(True, {1}, False, "testkey", s3.secret)] * 2
+
+
+def test_a_whole_run_publishes_the_threads_rows_to_delta(cluster, lake, capfd, caplog):
+    from deltalake import DeltaTable
+
+    caplog.set_level("INFO")
+    job = job_in(lake, "spark", rate=0.1, destination=f"delta+{lake.url}/table", **SPARK)
+    assert run_job(job)["published"]
+
+    expected = rows_by_threads(lake, rate=0.1)
+    assert len(lake.fs.find(f"{lake.bucket}/work/job/spark/sample/parts")) == 6
+    assert staged_rows(lake, "spark").equals(expected)
+    table = DeltaTable(job.sink.folder.uri, storage_options=job.sink.folder.storage_options())
+    published = pa.table(table.scan(["id"]))["id"]
+    assert sorted(published.to_pylist()) == expected["id"].to_pylist()
+    assert_secret_is_kept(cluster, lake, "".join(capfd.readouterr()) + caplog.text)
+    assert cluster.session.range(1).count() == 1  # The session was not the job's to stop.
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"rate": 0.05, "key": "id", "selection": "random"}, {"rate": 0.1, "group_by": "customer"}],
+    ids=["keyed", "group_by"],
+)
+def test_draws_that_span_shards_give_the_threads_rows(cluster, lake, options):
+    run_stages(job_in(lake, "spark", **options, **SPARK), last="sample")
+    assert staged_rows(lake, "spark").equals(rows_by_threads(lake, **options))
+
+
+def test_a_certain_failure_arrives_as_itself_and_is_not_retried(cluster, engine):
+    def work(number):
+        if number == 2:
+            raise SourceError("The third item is bad.")
+        return number
+
+    failed, seen = cluster.failed_tasks(), []
+    with pytest.raises(SourceError, match=r"^The third item is bad\.$") as raised:
+        seen.extend(engine.map(work, [[0], [1, 2], [3]], "Testing"))
+    assert seen == [0, 1]
+    assert "pyspark" not in "".join(traceback.format_exception(raised.value))
+    assert cluster.failed_tasks() == failed
+
+
+def test_a_workdir_that_executors_cannot_see_is_refused_at_once(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = write_files(mixed_table(100), tmp_path / "source")
+    # This path names another folder in each process, as a local path does on each machine.
+    job = open_job(source=source, workdir="/proc/self/cwd/work", rate=0.1, **SPARK)
+    with pytest.raises(SettingsError, match=r"work/job/run is on the driver's own disk"):
+        run_stages(job, last="fit_pca")
+
+
+def test_a_sample_too_large_for_one_file_is_refused_before_any_scan(cluster, lake, monkeypatch):
+    monkeypatch.setattr("pcaqs_airflow.engines.spark_limit.MOST_DRIVER_VALUES", 9000)
+    with pytest.raises(SettingsError, match=r"1,200 rows of 8 columns.*Delta or Iceberg"):
+        run_stages(job_in(lake, "spark", rate=0.1, **SPARK), last="fit_pca")
+
+
+def test_a_suite_that_needs_too_much_of_the_sample_is_refused(cluster, tmp_path, monkeypatch):
+    source = write_files(mixed_table(1000), tmp_path / "source")
+    suite = [{"type": "expect_column_values_to_be_unique", "kwargs": {"column": "id"}}]
+    options = {"source": source, "workdir": tmp_path / "work", "rate": 0.1, "suite": suite}
+    run_stages(open_job(**options), last="sample")
+    monkeypatch.setattr("pcaqs_airflow.engines.spark_limit.MOST_DRIVER_VALUES", 99)
+    with pytest.raises(SettingsError, match="The suite would bring 100 rows of 1 columns"):
+        run_stages(open_job(**options, **SPARK), "validate", "validate")
+
+
+def test_another_master_is_not_silently_swapped_for_the_running_one(cluster):
+    from pcaqs_airflow.engines.spark_session import open_session
+
+    with pytest.raises(SettingsError, match="already drives"), open_session("local", CONNECTIONS):
+        pass
+    with open_session("local-cluster[2,1,1024]", CONNECTIONS) as session:
+        assert session is cluster.session
+    assert cluster.session.range(1).count() == 1
+
+
+@contextmanager
+def stopped_once(started):
+    """Send this process the SIGTERM of a stopped task, which the operators turn into an exit."""
+
+    def stop():
+        wait_for(started.exists)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    threading.Thread(target=stop, daemon=True).start()
+    try:
+        with pytest.raises(SystemExit):
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def assert_stopping_cancels(cluster, engine, started):
+    def hang(_):
+        started.touch()
+        time.sleep(600)
+
+    with stopped_once(started):
+        list(engine.map(hang, [[0]], "Testing"))
+    wait_for(lambda: not cluster.active_jobs())
+
+
+def test_spark_connect_gives_the_threads_rows(cluster, lake, tmp_path, monkeypatch, capfd):
+    address = {"conn_type": "spark_connect", "host": "127.0.0.1", "port": cluster.connect_port}
+    monkeypatch.setenv("AIRFLOW_CONN_REMOTE", json.dumps(address))
+    job = job_in(lake, "spark", rate=0.1, spark="remote", **SPARK)
+    with job.engine:
+        assert run_job(job)["published"]
+        assert_stopping_cancels(cluster, job.engine, tmp_path / "started")
+        # A failure makes the server log more, and this job's parcel holds the secret.
+        monkeypatch.setattr("pcaqs_airflow.engines.spark.__version__", "9.9")
+        with pytest.raises(SettingsError, match=r"they have pcaqs-airflow \d.*\[spark\]==9\.9"):
+            list(job.engine.map(str, [[job.run.location]], "Testing"))
+
+    published = pq.read_table(io.BytesIO(lake.fs.cat_file(f"{lake.bucket}/spark.parquet")))
+    assert published.equals(rows_by_threads(lake, rate=0.1))
+    cluster.session.range(1).count()  # The end of a job flushes the event log.
+    assert len(cluster.events("ConnectSessionStarted")) == 1
+    assert len(cluster.events("ConnectSessionClosed")) == 1
+    assert_secret_is_kept(cluster, lake, "".join(capfd.readouterr()))
+
+
+def test_a_run_survives_the_loss_of_an_executor(cluster, lake, tmp_path, monkeypatch):
+    from pcaqs_airflow.sampling import select
+
+    expected, put_piece = rows_by_threads(lake, rate=0.01), select.put_piece
+
+    def put_then_hang_once(shelf, name, data):
+        piece = put_piece(shelf, name, data)
+        if name.endswith("3") and not (tmp_path / "worker").exists():
+            (tmp_path / "pid").write_text(str(os.getpid()))
+            (tmp_path / "pid").rename(tmp_path / "worker")
+            time.sleep(600)
+        return piece
+
+    def kill_its_executor():
+        wait_for((tmp_path / "worker").exists)
+        worker = int((tmp_path / "worker").read_text())
+        for executor in cluster.executors():
+            family = executor.children(recursive=True)
+            if worker in [process.pid for process in family]:
+                for process in (executor, *family):
+                    process.kill()
+
+    monkeypatch.setattr(select, "put_piece", put_then_hang_once)
+    threading.Thread(target=kill_its_executor, daemon=True).start()
+    run_stages(job_in(lake, "spark", rate=0.01, **SPARK), last="sample")
+    assert "ExecutorLostFailure" in cluster.failed_tasks()
+    assert staged_rows(lake, "spark").equals(expected)
+
+
+def test_a_stopped_task_cancels_its_jobs(cluster, engine, tmp_path):
+    assert_stopping_cancels(cluster, engine, tmp_path / "started")
