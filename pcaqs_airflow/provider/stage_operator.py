@@ -13,7 +13,7 @@ from pcaqs_airflow.provider.connections import AirflowConnections
 from pcaqs_airflow.provider.lineage import Lineage, trace
 from pcaqs_airflow.provider.options import TaskOptions, lists_every_option, take_options
 from pcaqs_airflow.provider.task import PcaqsOperator, ProgressLog
-from pcaqs_airflow.settings import STAGES, Settings
+from pcaqs_airflow.settings import HIDDEN, STAGES, Settings
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -79,6 +79,12 @@ class StageOperator(PcaqsOperator, metaclass=_OwnParams):
         job = Job.open(
             options, name, AirflowConnections(), ProgressLog(), after=self.previous_stage
         )
+        opens_destination = self.stage in ("validate", "publish")
+        if opens_destination and HIDDEN in (job.settings.destination or ""):
+            raise SettingsError(
+                "destination holds a password, which is never stored with a run. "
+                f"Give destination to {self.task_id} too, or name an Airflow connection in it."
+            )
         return self.run_stage(job, context)
 
     def find_run(self, context: Context) -> tuple[str, str]:

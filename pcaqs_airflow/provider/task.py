@@ -12,6 +12,7 @@ from airflow.providers.common.compat.sdk import AirflowFailException
 from airflow.sdk import BaseOperator
 
 from pcaqs_airflow.errors import PcaqsError
+from pcaqs_airflow.provider.watchdog import exit_if_stuck_after
 from pcaqs_airflow.redaction import redact
 
 if TYPE_CHECKING:
@@ -31,8 +32,10 @@ class PcaqsOperator(BaseOperator):
 
     def execute(self, context: Context) -> dict[str, Any]:
         self._working = True
+        stops = [signal.SIGTERM, *([signal.SIGALRM] if self.execution_timeout else [])]
         try:
-            return self.work(context)
+            with exit_if_stuck_after(stops):
+                return self.work(context)
         except PcaqsError as error:
             message = redact(str(error))
         finally:

@@ -1,0 +1,30 @@
+"""DAGs for the tests under a real scheduler."""
+
+import os
+from datetime import timedelta
+
+from airflow.sdk import DAG
+
+from pcaqs_airflow import DownsampleTaskGroup
+from pcaqs_airflow.operators import FitPCAOperator
+
+HOME = os.environ["AIRFLOW_HOME"]
+
+with DAG("on_s3"):
+    DownsampleTaskGroup(
+        "rows",
+        source="s3://lake@deployed/source",
+        destination="s3://lake@deployed/sample.parquet",
+        workdir="s3://lake@deployed/runs",
+        rate=0.1,
+    )
+
+with DAG("endless"):
+    FitPCAOperator(
+        task_id="fit",
+        source=f"duckdb://{HOME}/empty.duckdb",
+        query="SELECT max(hash(range)) AS x FROM range(10000000000000)",
+        workdir=f"{HOME}/runs",
+        workers=1,
+        execution_timeout=timedelta(seconds=15),
+    )

@@ -1,0 +1,64 @@
+import subprocess
+import sys
+from datetime import UTC, datetime
+
+import duckdb
+import pyarrow.parquet as pq
+import pytest
+
+import pcaqs_airflow
+from tests.provider.home import ROOT
+
+# A cron's runs have an interval of zero width at their logical date. Manual runs have neither.
+TIMES = pytest.mark.parametrize("logical_date", [datetime(2024, 2, 1, 3, tzinfo=UTC), None])
+
+
+def run_example(airflow, name, dag_id=None, **arguments):
+    code = (ROOT / f"dags/{name}.py").read_text()
+    return airflow.run_code(code, dag_id or name, **arguments).assert_success()
+
+
+def test_the_lake_runs_without_a_logical_date(airflow):
+    run_example(airflow, "lake_downsampling")
+    assert len(pq.read_table(airflow.home / "pcaqs-examples/lake/flights_sample.parquet")) == 16_839
+
+
+@TIMES
+def test_the_warehouse_samples_the_month_of_the_run(airflow, logical_date):
+    now = datetime(2024, 7, 9, tzinfo=UTC)
+    run = run_example(airflow, "warehouse_downsampling", logical_date=logical_date, run_after=now)
+
+    with duckdb.connect(airflow.home / "pcaqs-examples/warehouse/warehouse.duckdb") as warehouse:
+        months = warehouse.sql("SELECT month, count(*) FROM flights_sample GROUP BY 1").fetchall()
+    assert months == [((logical_date or now).month, 2000)]
+    assert [event["name"] for event in run.events] == ["warehouse_downsampling.flights"]
+
+
+def test_training_recovers_the_true_share_of_fraud_and_shares_its_settings(airflow, tmp_path):
+    run_example(airflow, "training_set_refresh")
+    model = run_example(airflow, "training_set_refresh", "train_fraud_model").xcoms["train"]
+
+    home = airflow.home / "pcaqs-examples/training"
+    source, sample = pq.read_table(home / "payments"), pq.read_table(home / "training_set.parquet")
+    assert sample["fraud"].to_numpy().mean() > 0.25
+    assert model["mean_risk"] == pytest.approx(source["fraud"].to_numpy().mean(), rel=0.02)
+    settings = pcaqs_airflow.load_settings(ROOT / "include/training_set.yaml")
+    pcaqs_airflow.run(source=home / "payments", destination=tmp_path / "same.parquet", **settings)
+    assert pq.read_table(tmp_path / "same.parquet").equals(sample)
+
+
+def test_the_demo_prints_the_verdict_and_fails_when_its_run_does(tmp_path):
+    def demo():
+        command = [sys.executable, ROOT / "scripts/demo.py", tmp_path]
+        return subprocess.run(command, capture_output=True, text=True, timeout=900)
+
+    passed, lake = demo(), tmp_path / "pcaqs-examples/lake"
+    assert passed.returncode == 0, passed.stderr
+    assert "Verdict: passed, with 16,839 of 336,776 rows" in passed.stdout
+    assert f"Sample: {lake}/flights_sample.parquet" in passed.stdout
+
+    (lake / "flights/2013.parquet").write_bytes(b"PAR1 cut short")
+    failed = demo()
+    assert failed.returncode != 0
+    assert "Verdict" not in failed.stdout
+    assert "2013.parquet" in failed.stderr

@@ -1,0 +1,253 @@
+"""Under a real scheduler, DAG processor and API server, each task in a process of its own."""
+
+import json
+import shutil
+import subprocess
+import time
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+from urllib.parse import urldefrag
+
+import duckdb
+import numpy as np
+import pandas as pd
+import psutil
+import pyarrow.parquet as pq
+import pytest
+import s3fs
+
+from pcaqs_airflow.settings import STAGES
+from tests.browser import open_chromium
+from tests.provider.deployment import PASSWORD, deployed
+from tests.provider.home import PROGRAMS, ROOT, create_home
+from tests.samples import mixed_table
+
+pytestmark = pytest.mark.scheduler
+
+REFRESH, TRAIN = "training_set_refresh", "train_fraud_model"
+S3_SECRET = "dummy-s3-secret"
+
+
+@pytest.fixture(scope="module")
+def airflow(tmp_path_factory, s3_endpoint):
+    home = tmp_path_factory.mktemp("deployment")
+    lake = {"conn_type": "aws", "login": "testkey", "password": S3_SECRET}
+    lake["extra"] = {"endpoint_url": s3_endpoint, "region_name": "us-east-1"}
+    environment = create_home(home) | {"AIRFLOW_CONN_LAKE": json.dumps(lake)}
+    for file in (f"dags/{REFRESH}.py", "tests/provider/scheduler_dags.py"):
+        shutil.copy(ROOT / file, home / "dags")
+    with deployed(environment) as deployment:
+        yield deployment
+
+
+def write_payments(file, first_id, rows):
+    rng = np.random.default_rng(first_id)
+    columns = ["amount", "velocity", "distance", "account_age"]
+    payments = pd.DataFrame(rng.normal(size=(rows, 4)), columns=columns)
+    payments["fraud"] = (payments.amount + rng.normal(size=rows) > 3).astype(int)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    payments.assign(payment_id=range(first_id, first_id + rows)).to_parquet(file)
+
+
+@pytest.fixture(scope="module")
+def week(airflow):
+    """Plays the shipped DAG, and notes how things stand at the end of each day."""
+    home = airflow.home / "pcaqs-examples/training"
+    source, published = home / "payments", home / "training_set.parquet"
+
+    def day(number, trainings):
+        run = airflow.finished(REFRESH, number)
+        airflow.finished(TRAIN, trainings)
+        return SimpleNamespace(
+            run=run,
+            **airflow.call("GET", run),
+            tasks=airflow.tasks(run),
+            sample=pq.read_table(published),
+            events=airflow.call("GET", f"/assets/events?source_dag_id={REFRESH}")["asset_events"],
+        )
+
+    write_payments(source / "first.parquet", 0, 20_000)
+    airflow.unpause(TRAIN)
+    airflow.unpause(REFRESH)
+    first = day(1, trainings=1)
+
+    write_payments(source / "second.parquet", 20_000, 200)
+    airflow.trigger(REFRESH)
+    appended = day(2, trainings=2)
+
+    (source / "first.parquet").rename(home / "lost.parquet")
+    airflow.trigger(REFRESH)
+    broken = day(3, trainings=2)
+
+    (home / "lost.parquet").rename(source / "first.parquet")
+    long_ago = (datetime.now(UTC) - timedelta(days=9)).date()
+    period = {"from_date": f"{long_ago}T00:00:00Z", "to_date": f"{long_ago}T23:00:00Z"}
+    airflow.call("POST", "/backfills", dag_id=REFRESH, **period)
+    backfill = day(4, trainings=2)
+
+    rollback = [PROGRAMS / "pcaqs", "rollback", published, "--workdir", home / "_pcaqs"]
+    subprocess.run(rollback, check=True, timeout=300)
+    restored = pq.read_table(published)
+    return SimpleNamespace(
+        home=home,
+        first=first,
+        appended=appended,
+        broken=broken,
+        backfill=backfill,
+        restored=restored,
+    )
+
+
+def report_link(airflow, run, group="payments"):
+    links = airflow.call("GET", f"{run}/taskInstances/{group}.validate/links")["extra_links"]
+    return links["Sample report"]
+
+
+def test_a_first_run_publishes_and_triggers_training(airflow, week):
+    assert (week.first.run_type, week.first.state) == ("scheduled", "success")
+    assert week.first.data_interval_start == week.first.data_interval_end
+    assert [event["extra"]["rows"] for event in week.first.events] == [len(week.first.sample)]
+    training = airflow.call("GET", airflow.runs(TRAIN)[0])
+    assert (training["run_type"], training["state"]) == ("asset_triggered", "success")
+
+
+def test_an_appended_source_refreshes_in_a_run_with_no_logical_date(week):
+    assert (week.appended.logical_date, week.appended.state) == (None, "success")
+    before, after = ({*day.sample["payment_id"].to_pylist()} for day in (week.first, week.appended))
+    assert max(after) >= 20_000
+    assert len(before & after) >= 0.9 * len(before)
+    assert len(week.appended.events) == 2
+
+
+def test_a_broken_source_is_refused_and_the_old_sample_stays(week):
+    assert week.broken.state == "failed"
+    assert (week.broken.tasks["sample"], week.broken.tasks["validate"]) == ("success", "failed")
+    assert week.broken.sample.equals(week.appended.sample, check_metadata=True)
+    assert len(week.broken.events) == 2
+
+
+def test_a_backfill_changes_nothing(airflow, week):
+    assert (week.backfill.run_type, week.backfill.state) == ("backfill", "success")
+    assert week.backfill.tasks["publish"] == "skipped"
+    assert week.backfill.sample.equals(week.appended.sample, check_metadata=True)
+    assert len(week.backfill.events) == len(airflow.runs(TRAIN)) == 2
+
+
+def test_a_rollback_restores_the_first_sample(week):
+    assert week.restored.equals(week.first.sample)
+    assert not week.restored.equals(week.appended.sample)
+
+
+def test_openlineage_gets_inputs_outputs_and_assertions(airflow, week):
+    def ends(stage):
+        job = f"{REFRESH}.payments.{stage}"
+        events = [event for event in airflow.lineage() if event["job"]["name"] == job]
+        return [event for event in events if event["eventType"] in ("COMPLETE", "FAIL")]
+
+    def outcomes(event):
+        facet = event["inputs"][0]["inputFacets"]["dataQualityAssertions"]
+        return {assertion["success"] for assertion in facet["assertions"]}
+
+    sampled, published = ends("sample")[0], ends("publish")
+    assert sampled["inputs"][0]["name"] == str(week.home / "payments")
+    assert sampled["outputs"][0]["name"] == published[0]["inputs"][0]["name"]
+    (output,) = published[0]["outputs"]
+    assert (output["namespace"], output["name"]) == ("file", f"{week.home}/training_set.parquet")
+    assert output["outputFacets"]["outputStatistics"]["rowCount"] == len(week.first.sample)
+    assert sum(bool(event["outputs"]) for event in published) == 2
+    assert [outcomes(event) for event in ends("validate")] == [
+        {True},
+        {True},
+        {True, False},
+        {True},
+    ]
+
+
+def test_a_browser_shows_the_graph_and_opens_a_refused_run_s_report(airflow, week, tmp_path):
+    with open_chromium() as browser:
+        context = browser.new_context(viewport={"width": 1700, "height": 900})
+        context.set_default_timeout(180_000)
+        page = context.new_page()
+        page.goto(airflow.url)
+        page.fill("input[name=username]", "admin")
+        page.fill("input[name=password]", PASSWORD)
+        page.click("button[type=submit]")
+        page.wait_for_url(f"{airflow.url}/")
+
+        page.goto(
+            f"{airflow.url}{week.broken.run.replace('dagRuns', 'runs')}/tasks/payments.validate"
+        )
+        link = page.get_by_role("link", name="Sample report")
+        page.get_by_role("link", name="Details").last.click()
+        with context.expect_page() as opened:
+            link.click()
+        opened.value.get_by_text("Refused").first.wait_for()
+        opened.value.screenshot(path=tmp_path / "report.png")
+
+        page.get_by_role("button", name="Show Graph").click()
+        graph = page.locator(".react-flow")
+        graph.get_by_text("6 tasks").click()
+        for stage in STAGES:
+            graph.get_by_text(stage, exact=True).wait_for(state="attached")
+        page.screenshot(path=tmp_path / "graph.png")
+
+
+def test_the_report_needs_a_login_and_access_to_its_dag(airflow, week):
+    link, outsider = report_link(airflow, week.first.run), airflow.log_in("outsider")
+
+    assert airflow.client.get(link).status_code == 401
+    assert airflow.client.get(f"/api/v2/dags/{TRAIN}", headers=outsider).status_code == 200
+    assert airflow.client.get(link, headers=outsider).status_code == 403
+    page = airflow.client.get(link, headers=airflow.admin)
+    assert page.text in [file.read_text() for file in week.home.glob("**/report.html")]
+    assert page.headers["Content-Security-Policy"].startswith("sandbox; default-src 'none'")
+
+
+def test_an_edited_link_serves_no_other_run_s_report(airflow, week):
+    link, other = (report_link(airflow, day.run) for day in (week.appended, week.first))
+    assert airflow.client.get(link, headers=airflow.admin).status_code == 200
+    edited = f"{urldefrag(link).url}#{urldefrag(other).fragment}"
+    xcom = f"{week.appended.run}/taskInstances/payments.validate/xcomEntries/_link_ReportLink"
+    airflow.call("PATCH", xcom, value=edited)
+
+    assert report_link(airflow, week.appended.run).strip('"') == edited
+    assert airflow.client.get(link, headers=airflow.admin).status_code == 404
+
+
+def test_each_task_can_be_cleared_alone_on_s3(airflow, s3_endpoint):
+    lake = s3fs.S3FileSystem(
+        key="testkey", secret=S3_SECRET, endpoint_url=s3_endpoint, use_listings_cache=False
+    )
+    lake.mkdir("deployed")
+    pq.write_table(mixed_table(), "deployed/source/part.parquet", filesystem=lake)
+    airflow.unpause("on_s3")
+    airflow.trigger("on_s3")
+    run = airflow.finished("on_s3", 1)
+    sample = pq.read_table("deployed/sample.parquet", filesystem=lake)
+    lake.rm("deployed/sample.parquet")
+
+    for stage in STAGES:
+        only = {"dag_run_id": airflow.call("GET", run)["dag_run_id"], "task_ids": [f"rows.{stage}"]}
+        airflow.call(
+            "POST", "/dags/on_s3/clearTaskInstances", dry_run=False, only_failed=False, **only
+        )
+        airflow.finished("on_s3", 1)
+        assert airflow.tasks(run)[stage] == "success", airflow.task_logs("on_s3")[-5000:]
+
+    assert airflow.tasks(run, "try_number") == dict.fromkeys(STAGES, 2)
+    assert pq.read_table("deployed/sample.parquet", filesystem=lake).equals(sample)
+    page = airflow.client.get(report_link(airflow, run, "rows"), headers=airflow.admin)
+    assert "Passed" in page.text
+    assert S3_SECRET not in airflow.task_logs("on_s3") + json.dumps(airflow.lineage()) + page.text
+
+
+def test_a_timeout_ends_a_task_that_is_stuck_in_a_query(airflow):
+    duckdb.connect(airflow.home / "empty.duckdb").close()
+    airflow.unpause("endless")
+    run = airflow.trigger("endless")
+    pid = airflow.wait_for("the task to start", lambda: airflow.tasks(run, "pid")["fit"])
+    started = time.monotonic()
+    airflow.wait_for("the task's process to end", lambda: not psutil.pid_exists(pid))
+
+    assert 15 <= time.monotonic() - started + 5 < 120
+    assert airflow.tasks(airflow.finished("endless", 1)) == {"fit": "failed"}
