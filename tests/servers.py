@@ -94,7 +94,12 @@ def running_mariadb() -> Iterator[Database]:
     install, server = (_program(name, ["/usr/sbin"]) for name in ("mariadb-install-db", "mariadbd"))
     database = Database("mysql", _free_port(), "mysql")
     with _server_home("mysql") as (home, start):
-        shared = ["--no-defaults", f"--datadir={home}/data", "--innodb-log-file-size=8M"]
+        shared = [
+            "--no-defaults",
+            f"--datadir={home}/data",
+            f"--tmpdir={home}",
+            "--innodb-log-file-size=8M",
+        ]
         _finish(start([install, *shared, "--skip-test-db", "--skip-name-resolve"]), home)
         grant = f"GRANT ALL ON *.* TO {USER}@'127.0.0.1' IDENTIFIED BY '{PASSWORD}';\n"
         (home / "init.sql").write_text(grant)

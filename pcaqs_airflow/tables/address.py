@@ -29,7 +29,7 @@ _EXTRAS = {
 }
 _URI = re.compile(r"([a-z0-9]+)(?:\+([a-z0-9]+))?://(.*)", re.IGNORECASE | re.DOTALL)
 # Up to the last "@", since people leave "@", "/" and "?" in passwords unescaped.
-_LOGIN = re.compile(r"([^:/?@]*):(?!\d+(?:/[^?]*)?\?[^@]*=)(.*)@(.*)", re.DOTALL)
+_LOGIN = re.compile(r"([^:/?]*):(?!\d+(?:/[^?]*)?\?[^@]*=)(.*)@(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,13 @@ class Address:
         options = {unquote(name): unquote(value) for name, _, value in pairs}
         if login and _SYSTEMS[scheme] != "postgres":
             raise SettingsError(f"{redact(uri)} holds credentials. Use an Airflow connection.")
-        tail = redact(unquote(mark + query))
-        shown = f"{uri[: match.start(3)]}{prefix}{path}{tail}"
+        shown = f"{uri[: match.start(3)]}{prefix}{path}{redact(unquote(mark + query))}"
+        masked = unquote(redact(uri))
+        if redact(masked) != masked or (credentials and re.search(r"\s", credentials[2])):
+            raise SettingsError(
+                f"{shown} holds a password in a form that could not be kept out of logs. "
+                "Put it in an Airflow connection."
+            )
         return cls(_SYSTEMS[scheme], shown, store, path, login, options)
 
     def __str__(self) -> str:

@@ -26,7 +26,7 @@ _NAME_PART = r'"(?:[^"]|"")+"|[^."]+'
 
 
 def quote(name: str, marks: str = '""') -> str:
-    opening, closing = marks
+    opening, closing = marks[0], marks[-1]
     return f"{opening}{name.replace(closing, closing * 2)}{closing}"
 
 

@@ -1,9 +1,11 @@
+import re
 import subprocess
 import sys
 
 import pytest
 
 from pcaqs_airflow.errors import MissingExtraError, SettingsError
+from pcaqs_airflow.redaction import redact
 from pcaqs_airflow.tables import sql
 from pcaqs_airflow.tables.address import Address
 from tests.tables.support import sink, source
@@ -14,6 +16,7 @@ from tests.tables.support import sink, source
     [
         ("postgresql://ann:p@ss/w?rd@host:5432/db?table=t", ("ann", "p@ss/w?rd"), "host:5432/db"),
         ("postgresql+psycopg2://ann:p%40ss@host/db?table=t", ("ann", "p@ss"), "host/db"),
+        ("postgres://ann@azure:p@ss@host/db?table=t", ("ann@azure", "p@ss"), "host/db"),
         ("postgres://host:5432/db?table=t&password=p@ss", None, "host:5432/db"),
         ("postgresql://warehouse@?table=t", None, "warehouse@"),
     ],
@@ -21,8 +24,13 @@ from tests.tables.support import sink, source
 def test_passwords_are_found_and_never_shown(uri, login, path):
     address = Address.parse(uri)
     assert (address.login, address.path, address.options["table"]) == (login, path, "t")
-    assert "ss/" not in f"{address} {address!r}"
-    assert "@ss" not in f"{address} {address!r}"
+    for shown in (str(address), repr(address), redact(uri)):
+        assert not re.search("ss/|@ss|%40ss", shown)
+
+
+def test_a_connection_id_is_not_taken_for_a_password():
+    uri = "sql://warehouse?file=s3://lake@bucket/sample.parquet"
+    assert str(Address.parse(uri)) == redact(uri) == uri
 
 
 def test_only_real_placeholders_are_bound():
@@ -45,6 +53,7 @@ def test_only_real_placeholders_are_bound():
         (source, "duckdb:///a.db?tabel=t", {}, "It takes: table"),
         (source, "delta:///t", {"read_options": {"a": 1}}, "does not apply"),
         (source, "delta+s3://key:secret@bucket/t", {}, "holds credentials"),
+        (source, "iceberg://c/a.b?uri=postgresql%3A%2F%2Fu%3Asecret%40h", {}, "out of logs"),
         (source, "iceberg://catalog/table", {}, "namespace.table"),
     ],
 )

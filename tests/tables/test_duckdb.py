@@ -19,8 +19,9 @@ def test_duckdb_to_duckdb_keeps_types_and_values(bench, database):
     run(
         """CREATE TABLE t AS SELECT 170141183460469231731687303715884105727::HUGEINT big, uuid() u,
         'b'::ENUM('a', 'b', 'BIT') e, INTERVAL '1 month 2 days' i, '{"a": 1}'::JSON j, 1.50 d,
-        {'x': [1, 2]} s, MAP {'k': 1} m, [1.5, 2]::FLOAT[2] v, '10:00:00+02'::TIMETZ tz, 3::UBIGINT n,
-        '2030-01-01 00:00:00.000000001'::TIMESTAMP_NS ns, '2030-01-01'::TIMESTAMP_S sec, '101'::BIT b"""
+        {'x': [1, 2]} s, MAP {'k': 1} m, [1.5, 2]::FLOAT[2] v, '10:00:00+02'::TIMETZ tz,
+        '2030-01-01 00:00:00.000000001'::TIMESTAMP_NS ns, '2030-01-01'::TIMESTAMP_S sec,
+        3::UBIGINT n, '101'::BIT b"""
     )
     bench.publish(f"{uri}?table=samples.copy", bench.read(f"{uri}?table=t"))
     for query in ("SELECT column_name, column_type FROM (DESCRIBE {})", "SELECT x::text FROM {} x"):
@@ -54,6 +55,14 @@ def test_a_query_covers_the_tables_behind_it(database, tmp_path):
     assert queried.covers(sink(f"{uri}?table=main.A B").place)
     assert queried.covers(at(tmp_path / "store.db"))
     assert not queried.covers(sink(f"{uri}?table=u").place)
+
+
+def test_a_query_may_use_more_memory_than_a_scan(bench, database, monkeypatch):
+    uri, run = database
+    run("CREATE TABLE t AS FROM range(1000000)")
+    monkeypatch.setattr("pcaqs_airflow.tables.sources.duckdb._SCAN_MEMORY", "4MB")
+    rows = bench.read(uri, query="SELECT count(DISTINCT range::text) n FROM t")
+    assert rows.to_pydict() == {"n": [1_000_000]}
 
 
 def test_mistakes_are_certain_failures(bench, database, tmp_path):

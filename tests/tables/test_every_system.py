@@ -86,6 +86,19 @@ def test_values_survive_and_columns_may_change(bench, uri):
     assert sink(uri("t")).occupant() == Occupant(sample.stamp)
 
 
+@on(["duckdb", "delta", "iceberg"])
+def test_nested_nulls_survive(bench, uri):
+    point = pa.struct({"x": pa.int64()})
+    data = pa.table(
+        {
+            "points": pa.array([None, [], [None, {"x": None}]], pa.list_(point)),
+            "named": pa.array([None, [], [("a", {"x": 1})]], pa.map_(pa.string(), point)),
+        }
+    )
+    bench.publish(uri("t"), data)
+    assert bench.read(uri("t")).to_pydict() == data.to_pydict()
+
+
 @on(LOCAL)
 def test_where_gives_the_rows_that_arrow_would(bench, uri):
     data = trips(48)

@@ -13,7 +13,8 @@ from pyiceberg.manifest import (
     ManifestContent,
     ManifestWriterV2,
 )
-from pyiceberg.table.snapshots import Operation
+from pyiceberg.table.snapshots import Operation, Summary
+from pyiceberg.table.update import AddSnapshotUpdate
 from pyiceberg.typedef import Record
 from pyroaring import BitMap
 
@@ -157,10 +158,13 @@ def test_iceberg_keeps_the_users_settings_and_notices_other_writers(bench, icebe
     assert "commit.retry.num-retries" not in table.properties
     assert table.schema().find_field("x").doc == "Metres"
 
-    with table.transaction() as transaction:
-        compaction = transaction.update_snapshot().fast_append()
-        compaction._operation = Operation.REPLACE
-        compaction.commit()
+    # PyIceberg cannot compact, so this commits what Spark would: the same rows, as a "replace".
+    last = table.current_snapshot()
+    ids = {"snapshot_id": 7, "parent_snapshot_id": last.snapshot_id}
+    changes = {"sequence_number": last.sequence_number + 1, "summary": Summary(Operation.REPLACE)}
+    compaction = AddSnapshotUpdate(snapshot=last.model_copy(update=ids | changes))
+    catalog.commit_table(table, (), (compaction,))
+    table.refresh().manage_snapshots().set_current_snapshot(7).commit()
     assert sink(uri("t")).occupant() == Occupant(sample.stamp)
     table.delete("x = 1")
     assert sink(uri("t")).occupant() == Occupant(None)

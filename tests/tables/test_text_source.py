@@ -50,6 +50,11 @@ def test_late_rows_can_change_a_type(read):
     assert [column[-1] for column in table.values()] == [1.5, "007", 3, 'p,"q"']
 
 
+@pytest.mark.parametrize(("late", "meant"), [("2", 2.0), ("NA", None), (2**53 + 1, str(2**53 + 1))])
+def test_late_values_among_measurements(read, late, meant):
+    assert read("n,x\n" + "1,0.123456\n" * 40_000 + f"1,{late}\n")["x"][-1] == meant
+
+
 def test_a_title_empty_rows_and_empty_columns_are_left_out(read, caplog):
     assert read("Report\na;b;;\n1;2,5;;\n2;3,5;;\n;;;\n") == {"a": [1, 2], "b": [2.5, 3.5]}
     assert "above the header" in caplog.text
@@ -61,6 +66,7 @@ def test_a_title_empty_rows_and_empty_columns_are_left_out(read, caplog):
         ("X1,X2\nage,pay\n1,2\n3,4\n", 'second header.*"skip": 1', {"skip": 1}, [1, 2]),
         ("a;b\n1;1,234\n2;5,678\n", "decimal_separator", {"decimal_separator": ","}, [1, 1.234]),
         ("a;b\n1.234;2,5\n5.678;1\n", "decimal_separator", {"decimal_separator": ","}, [1234, 2.5]),
+        ("a;b\n0.123456;2,5\n", "decimal_separator", {"decimal_separator": "."}, [0.123456, "2,5"]),
         ("a,b,c\n1,2,3\n4,5\n6,7,8\n", "null_padding", {"null_padding": True}, [1, 2, 3]),
         ("a,b\n1,caf\xe9\n".encode("latin-1"), "encoding", {"encoding": "latin-1"}, [1, "café"]),
     ],
@@ -118,6 +124,12 @@ def test_json_lines_keep_their_values(read):
         "id": ["0.5", str(2**53 + 1)],
         "late": [None, [1.5]],
     }
+
+
+def test_json_keys_that_differ_only_in_case_are_refused(read):
+    assert read('{"a": 1, "a_1": 2}', "a.jsonl") == {"a": [1], "a_1": [2]}
+    with pytest.raises(SourceError, match="letter cases"):
+        read('{"a": 1, "A": 2}', "a.jsonl")
 
 
 def test_broken_json_names_the_file(read):

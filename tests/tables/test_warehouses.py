@@ -91,7 +91,7 @@ def test_types_widen_as_batches_show_them(bench, sqlite, monkeypatch):
 def test_mariadb_values_are_exact(bench, maria):
     maria.run(
         "CREATE TABLE t (d DECIMAL(30, 10), u BIGINT UNSIGNED, at DATETIME(6), t TIME, b BLOB)",
-        f"INSERT INTO t VALUES (0.0000000001, {2**64 - 1}, '2030-01-01 0:0:0.000001', '30:00', 0xFF)",
+        f"INSERT INTO t VALUES (1e-10, {2**64 - 1}, '2030-01-01 0:0:0.000001', '30:00', 0xFF)",
     )
     expected = [Decimal("1e-10"), 2**64 - 1, datetime(2030, 1, 1, 0, 0, 0, 1), timedelta(hours=30)]
     assert list(bench.read("sql://wh?table=t").to_pylist()[0].values()) == [*expected, b"\xff"]

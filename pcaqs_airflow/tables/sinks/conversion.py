@@ -52,7 +52,7 @@ def schema_for(
                 raise cannot_hold(system, field)
             return result
 
-        return pa.field(field.name, retyped(field.type, held), metadata=field.metadata)
+        return pa.field(field.name, retyped(field.type, held))
 
     return pa.schema(map(stored, schema))
 

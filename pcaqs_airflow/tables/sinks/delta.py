@@ -86,7 +86,7 @@ class DeltaSink:
         commit = CommitProperties({STAMP_KEY: sample.stamp.to_json()}, max_commit_retries=0)
         with loaded(sample, schema) as batches:
             try:
-                write_deltalake(  # type: ignore[call-overload]
+                write_deltalake(
                     table or self.folder.uri,
                     batches,
                     mode="overwrite" if table else "error",

@@ -16,7 +16,13 @@ from pcaqs_airflow.tables.address import Address
 from pcaqs_airflow.tables.sinks import conversion
 from pcaqs_airflow.tables.sinks.base import Occupant, ShouldWrite, StagedSample
 from pcaqs_airflow.tables.sinks.loading import loaded
-from pcaqs_airflow.tables.sinks.sql_table import STAGING, Existing, SqlTable, require_table
+from pcaqs_airflow.tables.sinks.sql_table import (
+    STAGING,
+    Existing,
+    SqlTable,
+    occupant_of,
+    require_table,
+)
 from pcaqs_airflow.tables.systems import duckdb
 from pcaqs_airflow.tables.systems.declared import declared_type
 
@@ -37,7 +43,7 @@ class DuckDBSink:
 
     def check(self, schema: pa.Schema) -> None:
         with duckdb.errors_as(DestinationError, f"write {self.place}"):
-            _sql_types(_stored(schema))
+            _sql_types(schema)
 
     def occupant(self) -> Occupant | None:
         if not self.place.file.exists():
@@ -47,7 +53,7 @@ class DuckDBSink:
             self.place.open(read_only=True) as connection,
         ):
             existing = self._existing(connection)
-        return existing and existing.occupant
+        return occupant_of(existing)
 
     def publish(self, sample: StagedSample, should_write: ShouldWrite) -> None:
         schema = _stored(sample.schema)
@@ -59,7 +65,7 @@ class DuckDBSink:
         ):
             connection.begin()
             existing = self._existing(connection)
-            if not should_write(existing and existing.occupant):
+            if not should_write(occupant_of(existing)):
                 return
             with loaded(sample, schema) as batches:
                 connection.register("pcaqs_sample", batches)
@@ -70,7 +76,7 @@ class DuckDBSink:
                 connection.execute,
                 lambda query: connection.execute(query).fetchall(),
             )
-            table.replace(_spelled_as(existing, schema), _sql_types(schema), sample)
+            table.replace(_spelled_as(existing, schema), _sql_types(sample.schema), sample)
             connection.commit()
 
     @property
@@ -126,7 +132,7 @@ def _leaf(kind: pa.DataType) -> pa.DataType | None:
 
 def _sql_types(schema: pa.Schema) -> dict[str, str]:
     with closing(duckdb.connect()) as connection:
-        inferred = connection.from_arrow(pa.Table.from_batches([], schema)).types
+        inferred = connection.from_arrow(pa.Table.from_batches([], _stored(schema))).types
         return {
             field.name: str(
                 connection.sqltype(name) if (name := declared_type(field, "duckdb")) else kind

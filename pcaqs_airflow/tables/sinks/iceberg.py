@@ -79,8 +79,10 @@ def _occupant(table: Table | None) -> Occupant | None:
     if table is None:
         return None
     for snapshot in ancestors_of(table.current_snapshot(), table.metadata):
-        if not snapshot.summary or snapshot.summary.operation != Operation.REPLACE:
-            return Occupant(Stamp.from_json(snapshot.summary and snapshot.summary[STAMP_KEY]))
+        if snapshot.summary is None:
+            break
+        if snapshot.summary.operation != Operation.REPLACE:
+            return Occupant(Stamp.from_json(snapshot.summary[STAMP_KEY]))
     return Occupant(None)
 
 

@@ -36,7 +36,7 @@ def copy_verified(sample: StagedSample, part: Stored, *, to: IO[bytes]) -> None:
 
 @contextmanager
 def loaded(sample: StagedSample, schema: pa.Schema) -> Iterator[pa.RecordBatchReader]:
-    """The sample's rows as `schema`. A fault in them is raised as it is, not as a driver wraps it."""
+    """The sample's rows as `schema`. A fault in them is raised without a driver's wrapping."""
     faults: list[Exception] = []
 
     def batches() -> Iterator[pa.RecordBatch]:

@@ -19,7 +19,13 @@ from pcaqs_airflow.tables.address import Address
 from pcaqs_airflow.tables.sinks import conversion
 from pcaqs_airflow.tables.sinks.base import Occupant, ShouldWrite, StagedSample
 from pcaqs_airflow.tables.sinks.loading import loaded
-from pcaqs_airflow.tables.sinks.sql_table import STAGING, Existing, SqlTable, require_table
+from pcaqs_airflow.tables.sinks.sql_table import (
+    STAGING,
+    Existing,
+    SqlTable,
+    occupant_of,
+    require_table,
+)
 from pcaqs_airflow.tables.systems.declared import EXACT_NUMERIC, declared_type
 from pcaqs_airflow.tables.systems.postgres import PostgresTable, Session
 
@@ -65,19 +71,20 @@ class PostgresSink:
     def occupant(self) -> Occupant | None:
         with self.place.transaction(DestinationError, "look at") as session:
             existing = self._existing(session, self._name(session))
-        return existing and existing.occupant
+        return occupant_of(existing)
 
     def publish(self, sample: StagedSample, should_write: ShouldWrite) -> None:
         with self.place.transaction(DestinationError, "write") as session:
             # The server frees both locks when a client dies, or falls silent for this long.
             session.run("SET LOCAL idle_in_transaction_session_timeout = '15min'")
+            session.run("SET LOCAL TimeZone = 'UTC'")
             bare = sql.name_parts(self.place.address.options["table"])[-1].lower()
             session.rows("SELECT pg_advisory_xact_lock(hashtext($1))::text", [f"pcaqs {bare}"])
             name = self._name(session)
             if self._existing(session, name):
                 session.run(f"LOCK TABLE {name} IN EXCLUSIVE MODE")  # Readers carry on.
             existing = self._existing(session, name)
-            if not should_write(existing and existing.occupant):
+            if not should_write(occupant_of(existing)):
                 return
             types = self._types(session, sample.schema, existing)
             schema = conversion.schema_for("PostgreSQL", sample.schema, _sent_as)
@@ -122,7 +129,8 @@ class PostgresSink:
                 f"foreign key {cascading}. Drop that key, or publish elsewhere."
             )
         columns = session.rows(
-            """SELECT attname::text, format_type(atttypid, atttypmod), atthasdef OR attidentity <> ''
+            """SELECT attname::text, format_type(atttypid, atttypmod),
+                atthasdef OR attidentity <> ''
             FROM pg_attribute WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
             ORDER BY attnum""",
             [name],

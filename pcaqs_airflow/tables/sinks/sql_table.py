@@ -36,10 +36,12 @@ class Existing:
     types: dict[str, str]
     self_filling: set[str]
 
-    @property
-    def occupant(self) -> Occupant:
-        line = _STAMP_LINE.search(self.comment or "")
-        return Occupant(Stamp.from_json(line and line[1]))
+
+def occupant_of(existing: Existing | None) -> Occupant | None:
+    if existing is None:
+        return None
+    line = _STAMP_LINE.search(existing.comment or "")
+    return Occupant(Stamp.from_json(line[1] if line else None))
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ def open_source(settings: Settings, connections: Connections) -> Source:
         return FileSource(FileSet.at(locate(uri, connections)), settings)
     with optional_import(f"Reading {address}"):
         module = import_module(f"{__name__}.{address.system}")
-    return module.open_source(address, settings, connections)  # type: ignore[no-any-return]
+    return module.open_source(address, settings, connections)
 
 
 def _check_options_apply(settings: Settings, address: Address | None) -> None:

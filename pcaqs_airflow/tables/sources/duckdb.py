@@ -23,7 +23,9 @@ from pcaqs_airflow.tables.parquet import ParquetTable, conform
 from pcaqs_airflow.tables.sources.extract import write_extract
 from pcaqs_airflow.tables.systems import duckdb
 from pcaqs_airflow.tables.systems.declared import EXACT_NUMERIC, declare
+from pcaqs_airflow.tables.systems.faults import PassingError
 
+_SCAN_MEMORY = "192MB"
 _HUGE_INTEGERS = ("HUGEINT", "UHUGEINT", "BIGNUM")
 # Arrow or Parquet would change or refuse these, so they travel as text.
 _AS_TEXT = re.compile(
@@ -58,7 +60,17 @@ class DuckDBSource:
         return any(_schema_and_name(parts) == _schema_and_name(place.parts) for parts in read)
 
     def pin(self, extract: Location, engine: Engine) -> ParquetTable:
+        try:
+            return self._extract(extract, engine, frugal=True)
+        except PassingError as error:
+            if "Out of Memory" not in str(error):
+                raise
+        return self._extract(extract, engine, frugal=False)  # As for a large join or sort
+
+    def _extract(self, extract: Location, engine: Engine, frugal: bool) -> ParquetTable:
         with self._connection() as connection:
+            if frugal:  # Or DuckDB keeps every block that it has scanned.
+                connection.execute(f"SET memory_limit = '{_SCAN_MEMORY}'; SET temp_directory = ''")
             query, values = self._select("*")
             described = connection.execute(f"DESCRIBE {query}", values).fetchall()
             names = chosen_columns([row[0] for row in described], self.settings)
@@ -93,7 +105,10 @@ def _expression(name: str, kind: str) -> str:
 
 def _field(field: pa.Field, kind: str) -> pa.Field:
     exact = field.with_type(EXACT_NUMERIC) if kind in _HUGE_INTEGERS else field
-    return exact if pa.types.is_primitive(field.type) else declare(exact, "duckdb", kind)
+    is_plain = (
+        pa.types.is_primitive(field.type) and kind != "TIMESTAMP_S"
+    )  # Parquet has no seconds.
+    return exact if is_plain else declare(exact, "duckdb", kind)
 
 
 def _scanned(plan: list[dict[str, Any]]) -> Iterator[list[str]]:

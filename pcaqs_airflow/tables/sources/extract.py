@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from typing import TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,7 +19,7 @@ from pcaqs_airflow.tables.parquet import ParquetTable
 from pcaqs_airflow.tables.sources.pinning import pin_files, variable_bytes_per_row
 from pcaqs_airflow.tables.table import chunk_rows
 
-Rows = pa.Table | pa.RecordBatch
+Rows: TypeAlias = pa.Table | pa.RecordBatch
 
 _GROUPS_PER_FILE = 16
 _MOST_GROUP_BYTES = 96 * 2**20

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
+from typing import Any
 
 import pyarrow as pa
 from pyiceberg import expressions
@@ -21,6 +21,12 @@ from pcaqs_airflow.tables.retyping import usual_field
 from pcaqs_airflow.tables.sources.bounds import Bound
 from pcaqs_airflow.tables.sources.scan import Scan
 from pcaqs_airflow.tables.systems.iceberg import IcebergTable
+
+_COMPARISONS: dict[str, Any] = {
+    "in": expressions.In,
+    ">=": expressions.GreaterThanOrEqual,
+    "<=": expressions.LessThanOrEqual,
+}
 
 
 def open_source(address: Address, settings: Settings, connections: Connections) -> IcebergSource:
@@ -52,10 +58,9 @@ class IcebergSource:
             whole = schema_to_pyarrow(rows.projection(), include_field_ids=False)
             scan = Scan(whole.names, self.settings)
             schema = pa.schema([usual_field(whole.field(name)) for name in scan.names])
-            conditions = map(_condition, scan.bounds(schema))
-            rows = rows.select(*scan.names).filter(
-                reduce(expressions.And, conditions, expressions.AlwaysTrue())
-            )
+            rows = rows.select(*scan.names)
+            for bound in scan.bounds(schema):
+                rows = rows.filter(_condition(bound))
             snapshot = rows.snapshot()
             version = f"Iceberg snapshot {snapshot.snapshot_id if snapshot else 'none'}"
             pieces = (conform(batch, schema, {}) for batch in _batches(rows))
@@ -71,9 +76,5 @@ def _batches(rows: DataScan) -> Iterator[pa.RecordBatch]:
 
 
 def _condition(bound: Bound) -> expressions.BooleanExpression:
-    if bound.operator == "in":
-        return expressions.In(bound.column, bound.values)
-    compare = (
-        expressions.GreaterThanOrEqual if bound.operator == ">=" else expressions.LessThanOrEqual
-    )
-    return compare(bound.column, bound.values[0])
+    operand = bound.values if bound.operator == "in" else bound.values[0]
+    return _COMPARISONS[bound.operator](bound.column, operand)

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -73,7 +74,9 @@ class FileSet:
         if not (self.base.is_local and place.is_local):
             return self.base.contains(place) and self._would_match(self._names(place.path), place)
         target = Path(place.path).resolve()
-        links = [path for path, info in self._walk(self.base.path, links=True) if info["islink"]]
+        links: list[str] = []
+        with suppress(PermissionError):  # `files` reports it.
+            links += (p for p, info in self._walk(self.base.path, links=True) if info["islink"])
         for entry in (self.base.path, *links):
             if target.is_relative_to(real := Path(entry).resolve()):
                 names = [*self._names(entry), *target.relative_to(real).parts]

@@ -21,6 +21,7 @@ _TWINS = {
     "text": pa.string(),
     "character varying": pa.string(),
     "character": pa.string(),
+    "bpchar": pa.string(),
     "bytea": pa.binary(),
     "date": pa.date32(),
     "time without time zone": pa.time64("us"),

@@ -115,6 +115,10 @@ def _array(name: str, values: Sequence[Any], so_far: pa.DataType) -> pa.Array:
             array = pa.array(values, pa.uint64())
         if pa.types.is_null(array.type):
             return array.cast(so_far)
+        if pa.types.is_binary(array.type) and any(isinstance(value, str) for value in values):
+            raise pa.ArrowInvalid("text among bytes")
+        if pa.types.is_timestamp(array.type) and array.type.tz:
+            return array.cast(pa.timestamp(array.type.unit, "UTC"))
         if pa.types.is_decimal128(array.type):  # The digits seen so far say nothing of the rest.
             return array.cast(pa.decimal128(38, array.type.scale))
         if pa.types.is_integer(array.type) and pa.types.is_floating(so_far):

@@ -19,15 +19,20 @@ def refuse_table_formats(base: Location, files: Collection[str], listed: Iterabl
         parents = {path.rpartition("/")[0] for path in files}
         files = [f"{Path(parent).resolve()}/" for parent in parents]
     unlisted = {
-        folder for path in (files if base.is_local else [base.path]) for folder in _above(path)
+        folder
+        for path in (files if base.is_local else [f"{base.path}/"])
+        for folder in _above(path)
     }
+    logs = [f"{folder}/_delta_log" for folder in unlisted]
+    logs += [
+        f"{folder.removesuffix('/data')}/metadata"
+        for folder in unlisted
+        if folder.endswith("/data")
+    ]
     marks = list(listed)
-    for folder in sorted(unlisted):
-        # Iceberg's files lie in `data`. Access is often granted to the source's own prefix alone.
-        in_data = f"{base.path}/".startswith(f"{folder}/data/") or base.is_local
-        for name in ("_delta_log", "metadata") if in_data else ("_delta_log",):
-            with suppress(PermissionError):
-                marks += base.at(f"{folder}/{name}").files()
+    for log in logs:
+        with suppress(PermissionError):  # Access is often granted to the source's prefix alone.
+            marks += base.at(log).files()
     tables = {(match[1], bool(match[2])) for path in marks if (match := _MARK.match(path))}
     for path, is_delta in sorted(tables):
         if any(file.startswith(f"{path}/") for file in files):

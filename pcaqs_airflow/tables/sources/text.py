@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -64,12 +64,13 @@ def extract_text(
             else reader.json(pinned, options)
         )
         table = _TextTable(root, reader, texts, options, decimal_mark, settings)
-        with suppress(values.MisfitError):
-            return table.extract(False, extract, engine)
+        try:
+            return table.with_measurements_parsed().extract(False, extract, engine)
+        except (values.MisfitError, SourceError) as error:
+            if isinstance(error, SourceError) and "Conversion Error" not in str(error):
+                raise
         log.info("The first rows do not settle the column types, so all rows are surveyed.")
-        return replace(table, files=list(map(table.numbers_as_text, texts))).extract(
-            True, extract, engine
-        )
+        return table.with_floats_unparsed().extract(True, extract, engine)
 
 
 def _checked(options: Mapping[str, Any], form: str) -> dict[str, Any]:
@@ -120,14 +121,29 @@ class _TextTable:
             table, pin=replace(table.pin, serialized_schema=schema.serialize().to_pybytes())
         )
 
-    def numbers_as_text(self, file: TextFile) -> TextFile:
+    def with_measurements_parsed(self) -> _TextTable:
+        """DuckDB parses floats fastest, so it gets the columns that cannot be codes."""
+        first = self.files[0]
+        if first.reader != "read_csv" or self.decimal_mark == ",":
+            return self
+        texts = [name for name, kind in first.columns.items() if kind == "VARCHAR"]
+        names = [name for name in texts if name not in self.settings.exclude]
+        rows = next(self.reader.batches(first, names), None) if names else None
+        measured = [name for name in names if rows and values.are_measurements(rows[name])]
+        return self._retyped(dict.fromkeys(measured, "DOUBLE"))
+
+    def with_floats_unparsed(self) -> _TextTable:
         """JSON's floats, to be read by the same careful rules as CSV's."""
-        given = self.options.get("types", {})
-        columns = {
-            name: "JSON" if kind == "DOUBLE" and name not in given else kind
-            for name, kind in file.columns.items()
-        }
-        return replace(file, arguments={**file.arguments, "columns": columns})
+        floats = [name for name, kind in self._held_types().items() if kind == "DOUBLE"]
+        return self._retyped(dict.fromkeys(floats, "JSON"))
+
+    def _retyped(self, types: Mapping[str, str]) -> _TextTable:
+        types = {**types, **self.options.get("types", {})}
+        files = []
+        for file in self.files:
+            columns = {name: types.get(name, kind) for name, kind in file.columns.items()}
+            files.append(replace(file, arguments={**file.arguments, "columns": columns}))
+        return replace(self, files=files)
 
     def _held_types(self) -> dict[str, str]:
         drift.check_related({str(self.root.at(f.pinned.path)): list(f.columns) for f in self.files})
@@ -152,7 +168,10 @@ class _TextTable:
                 break
         if ambiguity := survey.ambiguity():
             raise ambiguity if survey_all else values.MisfitError
-        return survey.choose()
+        chosen = survey.choose()
+        if is_csv and values.COMMA in chosen.values() and "DOUBLE" in map(held.get, untyped):
+            raise values.MisfitError  # Both decimal marks occur, which the full survey reports.
+        return chosen
 
     def _check_header(self, first: pa.Table) -> None:
         if {"header", "skip", "names"} & set(self.options):

@@ -40,7 +40,7 @@ class TextFile:
     @property
     def columns(self) -> Mapping[str, str]:
         """Each column's DuckDB type."""
-        return self.arguments["columns"]  # type: ignore[no-any-return]
+        return self.arguments["columns"]
 
 
 class TextReader:
@@ -84,6 +84,7 @@ class TextReader:
             found = self._call("read_json", list(files), {**given, **everything, "records": "true"})
             pairs = zip(found.columns, found.types, strict=True)
             columns = {name: types.get(name, str(_as_written(kind))) for name, kind in pairs}
+            self._check_keys(files, list(columns), given)
         return [TextFile(file, "read_json", {**given, "columns": columns}) for file in files]
 
     def batches(self, file: TextFile, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
@@ -137,7 +138,8 @@ class TextReader:
             if not found["HasHeader"] or _are_numbers(names):
                 raise SourceError(
                     f"The first {skipped} lines of {place} have other fields than the rest. Mend "
-                    f'the file, or set read_options to {{"skip": {skipped}}} or {{"null_padding": true}}.'
+                    f'the file, or set read_options to {{"skip": {skipped}}} or '
+                    '{"null_padding": true}.'
                 )
             log.warning(
                 "%s: skipping %d lines above the header (read_options: skip)", place, skipped
@@ -150,6 +152,28 @@ class TextReader:
             log.warning(
                 '%s has numbers for a header. If it has none, set {"header": false}.', place
             )
+
+    def _check_keys(
+        self, files: Sequence[PinnedFile], names: list[str], options: Mapping[str, Any]
+    ) -> None:
+        """DuckDB renames the second of `a` and `A` to `A_1`, which would then be read as null."""
+        folded = {name.casefold() for name in names}
+        renamed = [
+            n
+            for n in names
+            if (stem := re.fullmatch(r"(.*)_\d+", n)) and stem[1].casefold() in folded
+        ]
+        if renamed:
+            shared = {n: options[n] for n in ("compression", "maximum_object_size") if n in options}
+            query = "SELECT DISTINCT unnest(json_keys(json)) FROM \0"
+            keys = {
+                key
+                for (key,) in self._call("read_json_objects", list(files), shared, query).fetchall()
+            }
+            if lost := [name.rpartition("_")[0] for name in renamed if name not in keys]:
+                raise SourceError(
+                    f"{self._root} has the key {lost[0]!r} in several letter cases. Rename one."
+                )
 
     def _has_separators(self, file: PinnedFile, options: Mapping[str, Any]) -> bool:
         """A sniffer that finds no regular table reports one column, which holds whole lines."""
@@ -174,14 +198,14 @@ def _select(file: TextFile, names: Sequence[str]) -> str:
     return f"SELECT {selected} FROM \0" + (f" WHERE {filled}" if may_be_blank else "")
 
 
-def _as_written(kind: sqltypes.DuckDBPyType) -> sqltypes.DuckDBPyType:
+def _as_written(kind: Any) -> sqltypes.DuckDBPyType:
     """DuckDB would guess that a string such as `01-02-03` is a date."""
     if kind.id == "struct":
         return struct_type({name: _as_written(child) for name, child in kind.children})
     if kind.id == "list":
-        return list_type(_as_written(kind.children[0][1]))  # type: ignore[arg-type]
+        return list_type(_as_written(kind.children[0][1]))
     if kind.id == "map":
-        return map_type(sqltypes.VARCHAR, _as_written(kind.children[1][1]))  # type: ignore[arg-type]
+        return map_type(sqltypes.VARCHAR, _as_written(kind.children[1][1]))
     return kind if kind.id in _KEPT_IN_JSON else sqltypes.VARCHAR
 
 

@@ -104,6 +104,16 @@ def _with_point(values: pa.Array) -> pa.Array:
     return numbers
 
 
+def are_measurements(values: pa.Array) -> bool:
+    """Whether these are plain floats with more decimals than codes or grouped numbers have."""
+    try:
+        _with_point(values[:_FIRST_VALUES])
+        _with_point(values)
+    except (pa.ArrowInvalid, MisfitError):
+        return False
+    return bool(pc.any(pc.match_substring_regex(values[:_FIRST_VALUES], r"\.\d{5}")).as_py())
+
+
 def refuse_inexact(numbers: pa.ChunkedArray) -> None:
     """Floats that another reader made may have been whole numbers too long for them."""
     if (pc.max(pc.abs(numbers)).as_py() or 0) >= _EXACT_IN_A_FLOAT:
@@ -237,7 +247,8 @@ def second_header(rows: pa.Table) -> list[str] | None:
     def is_numbers(values: pa.Array) -> bool:
         return not EMPTY.fits(values) and (POINT.fits(values) or COMMA.fits(values))
 
-    if len(rows) < 3 or any(is_numbers(values[:1]) for values in columns):
+    has_floats = any(c[0].is_valid for c in rows.columns if c.type == pa.float64() and len(c))
+    if len(rows) < 3 or has_floats or any(is_numbers(values[:1]) for values in columns):
         return None
     words = [values for values in columns if not EMPTY.fits(values[:1]) and is_numbers(values[1:])]
     return [values[0].as_py() for values in words] or None

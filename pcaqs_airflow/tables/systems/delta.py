@@ -5,13 +5,12 @@ from __future__ import annotations
 import re
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
 
 from deltalake import DeltaTable
 from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
-from fsspec.asyn import sync
 
 from pcaqs_airflow.errors import PcaqsError, SettingsError
+from pcaqs_airflow.s3_access import S3Access
 from pcaqs_airflow.storage import S3_SCHEMES, Connections, Location, locate
 from pcaqs_airflow.tables.address import Address
 from pcaqs_airflow.tables.systems.faults import translated
@@ -39,6 +38,8 @@ class DeltaFolder:
                 f"{address} names a connection, which Delta tables can use only on S3. "
                 "Leave it out, to use the credentials in the environment."
             )
+        if location.is_local and set(location.path) & set("[]|"):
+            raise SettingsError(f"delta-rs cannot open a path with [, ] or |, as in {address}.")
         return cls(address, location)
 
     @property
@@ -57,20 +58,18 @@ class DeltaFolder:
         """The endpoint and keys that the connection's own file system resolved."""
         if self.location.scheme not in S3_SCHEMES:
             return None
-        fs = self.location.fs
-        client = fs.connect()
-        options = {"aws_region": client.meta.region_name, "aws_conditional_put": "etag"}
-        if not client.meta.endpoint_url.endswith(".amazonaws.com"):
-            options["aws_endpoint_url"] = client.meta.endpoint_url
-            options["aws_allow_http"] = str(client.meta.endpoint_url.startswith("http:")).lower()
-        if credentials := client._request_signer._credentials:
-            keys: Any = sync(fs.loop, credentials.get_frozen_credentials)
-            options["aws_access_key_id"] = keys.access_key
-            options["aws_secret_access_key"] = keys.secret_key
-            options["aws_session_token"] = keys.token
-        else:
-            options["aws_skip_signature"] = "true"
-        return {name: value for name, value in options.items() if value and value != "aws-global"}
+        access = S3Access.of(self.location.fs)
+        options = {
+            "aws_region": access.region,
+            "aws_conditional_put": "etag",
+            "aws_endpoint_url": access.endpoint,
+            "aws_allow_http": access.endpoint and str(access.endpoint.startswith("http:")).lower(),
+            "aws_access_key_id": access.key,
+            "aws_secret_access_key": access.secret,
+            "aws_session_token": access.token,
+            "aws_skip_signature": None if access.key else "true",
+        }
+        return {name: value for name, value in options.items() if value}
 
     def errors_as(self, kind: type[PcaqsError], verb: str) -> AbstractContextManager[None]:
         return translated(kind, f"{verb} {self.address}", _is_certain)

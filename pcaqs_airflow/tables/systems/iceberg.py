@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import wraps
+from typing import Any
 
+import numpy as np
+import pyarrow as pa
 from pyiceberg import exceptions
 from pyiceberg.catalog import Catalog, load_catalog
+from pyiceberg.io.pyarrow import ArrowProjectionVisitor
 from pyiceberg.table import Table
 
 from pcaqs_airflow.errors import PcaqsError, SettingsError
@@ -33,6 +38,24 @@ _CERTAIN = (
     exceptions.ValidationError,
 )
 _SECRET_PROPERTY = re.compile(r"password|secret|token|credential|key", re.IGNORECASE)
+
+
+def _keeping_nulls(visit: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(visit)
+    def visit_and_mend(visitor: Any, kind: Any, original: Any, *children: Any) -> Any:
+        rebuilt = visit(visitor, kind, original, *children)
+        if rebuilt is None or rebuilt.null_count == original.null_count:
+            return rebuilt
+        nulls = original.is_null().to_numpy(zero_copy_only=False)
+        return rebuilt.take(pa.array(np.arange(len(nulls)), mask=nulls))
+
+    return visit_and_mend
+
+
+# PyIceberg turns a null list or map of structs into an empty one, on reading and on writing,
+# and offers no hook.
+for _name in ("list", "map"):
+    setattr(ArrowProjectionVisitor, _name, _keeping_nulls(getattr(ArrowProjectionVisitor, _name)))
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ _REFUSALS = re.compile(
 _SESSION = """
     SET LOCAL DateStyle = 'ISO'; SET LOCAL IntervalStyle = 'iso_8601';
     SET LOCAL extra_float_digits = 3; SET LOCAL standard_conforming_strings = on;
-    SET LOCAL TimeZone = 'UTC'; SET LOCAL client_encoding = 'UTF8'
+    SET LOCAL client_encoding = 'UTF8'
 """
 
 
