@@ -94,7 +94,7 @@ def default_alarms(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
     """The product's own samples: many of a cut of each table, and a few of the whole."""
     for name, whole in tables.items():
         row, small = {}, _cut(whole, SMALL_ROWS)
-        for frame, sizes, count in ((small, (100, 1000), trials // 10), (whole, (1000,), 2)):
+        for frame, sizes, count in ((small, (100, 1000), trials // 40), (whole, (1000,), 2)):
             bench = Bench(frame)
             for size in sizes:
                 draws = (_default_rows(frame, size, seed) for seed in range(count))

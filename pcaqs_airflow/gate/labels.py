@@ -46,9 +46,10 @@ def number_texts(column: NumberColumn, kind: pa.DataType, features: list[float])
     # Features are single precision, so a value near 0 comes back as noise near 0.
     values = [0.0 if abs(value) < 1e-6 * abs(value - column.centre) else value for value in values]
     least = 0 if pa.types.is_integer(kind) else -math.inf
+    distinct = len({round(value) for value in values} if least == 0 else set(values))
     for digits in range(3, 16):
         texts = [_rounded(value, digits, least) for value in values]
-        if len(set(texts)) == len({_rounded(value, 15, least) for value in values}):
+        if len(set(texts)) == distinct:
             break
     return texts
 

@@ -42,7 +42,7 @@ def own_expectations(
         "reference_uri": reference_uri,
         "weight_column": settings.weight_column,
     }
-    size = {"min_value": design.rows, "max_value": design.rows} if design else {}
+    size: dict[str, Any] = {"min_value": design.rows, "max_value": design.rows} if design else {}
     suite = [
         ours.ExpectSampleSchemaToMatchSource(exact=design is not None, **shared),
         ours.ExpectSampleRowCountToBeBetween(**size, **shared),
@@ -52,7 +52,10 @@ def own_expectations(
         most = settings.max_rate or 2 * design.rate
         suite.append(ours.ExpectSampleRateToBeAtMost(max_value=most, remedy=remedy, **shared))
     if baseline_uri:
-        drift = {"max_drift": settings.max_drift, "accept_drift": settings.accept_drift}
+        drift: dict[str, Any] = {
+            "max_drift": settings.max_drift,
+            "accept_drift": settings.accept_drift,
+        }
         suite.append(
             ours.ExpectSourceNotToHaveDrifted(baseline_uri=baseline_uri, **drift, **shared)
         )

@@ -89,7 +89,7 @@ def _column_report(
 
 def _category_bars(examination: Examination, index: int, column: CategoryColumn) -> Bars:
     codes = FIRST_CATEGORY_CODE + np.arange(min(len(column.vocabulary), _MOST_CATEGORY_BARS))
-    names = {code: category_name(examination, index, code) for code in codes}
+    names = {code: category_name(examination, index, code) for code in codes.tolist()}
     named = {code: name for code, name in names.items() if name is not None}
     rest = np.setdiff1d(np.arange(1, examination.reference.probes.width), list(named))
     labels = [*named.values(), "(other)" if column.vocabulary else "(any value)"]
@@ -169,6 +169,6 @@ def strata_plane(examination: Examination, components: Components, grid: Grid) -
         return list(np.rint(totals).astype(int).reshape(bins[::-1]).tolist())
 
     x_edges, y_edges = (np.linspace(lows[j], highs[j], bins[j] + 1).tolist() for j in range(2))
-    x_cuts, y_cuts = [*(cuts.tolist() for cuts in grid.cuts), [], []][:2]
+    x_cuts, y_cuts = (grid.cuts[j].tolist() if j < len(grid.cuts) else [] for j in range(2))
     planes = counts(source, comparison.source), counts(sample, comparison.sample)
     return Strata(x_edges, y_edges, x_cuts, y_cuts, *planes, grid.shape)

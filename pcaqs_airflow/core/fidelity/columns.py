@@ -123,19 +123,16 @@ def _gaps_at(histograms: Histograms, cells: NDArray[np.int64]) -> Scores:
     noise, lines = histograms.noise, np.arange(len(cells))
     source, sample = histograms.source[lines, cells], histograms.sample[lines, cells]
     rows = noise.cell_rows[lines, cells]
-    most = math.log(2 * max(np.count_nonzero(histograms.source), 1) / FALSE_ALARM_RATE)
+    most = math.log(2 * max(int(np.count_nonzero(histograms.source)), 1) / FALSE_ALARM_RATE)
 
-    def reach(bound: float) -> Array:
-        """The gap towards `bound` that is just too surprising. Infinite if none is."""
-        near, far = source, np.full(len(source), bound)
-        possible = _surprise(far, source, rows, noise.fraction) > most
-        for _ in range(_BISECTIONS):
-            middle = (near + far) / 2
-            beyond = _surprise(middle, source, rows, noise.fraction) > most
-            near, far = np.where(beyond, near, middle), np.where(beyond, middle, far)
-        return np.where(possible, np.abs(far - source), np.inf)
-
-    below, above = reach(0.0), reach(1.0)
+    # On each side, find the gap that is just too surprising. It is infinite if none is.
+    near, far = np.array([source, source]), np.outer([0.0, 1.0], np.ones(len(source)))
+    possible = _surprise(far, source, rows, noise.fraction) > most
+    for _ in range(_BISECTIONS):
+        middle = (near + far) / 2
+        beyond = _surprise(middle, source, rows, noise.fraction) > most
+        near, far = np.where(beyond, near, middle), np.where(beyond, middle, far)
+    below, above = np.where(possible, np.abs(far - source), np.inf)
     limits = np.where(sample < source, below, above)
     # Where even an empty cell is no surprise, show the other side's limit: it is wider.
     widest = np.maximum(np.minimum(np.minimum(below, above), 1), np.abs(sample - source))

@@ -93,7 +93,10 @@ def calibrate(features: Array, source: Array, probes: Probes, draw: Draw) -> Dis
     giants = np.square(draw.giants).sum() * (1 / draw.fraction - 1)
     partial = (draw.thinning * left_out[draw.units]) @ seen_errors
     variance = ((pulls * left_out) @ unit_errors - partial) / seen
-    random = row_error * (max(variance, draw.least_variance * left_out.min()) + giants)
+    variance = max(variance, draw.least_variance * left_out.min())
+    # On average a giant's rows are as alike as those of other entities. For the limit, all alike.
+    alike = min(variance / max(float((pulls * left_out) @ draw.sizes**2), 1e-300), 1)
+    random = row_error * (variance + alike * giants)
     roots = np.sqrt(pulls * np.maximum(left_out, 1 - draw.probabilities.max().clip(max=0.999)))
     spectrum = np.linalg.eigvalsh(products * np.outer(roots, roots)).clip(0) * (row_error / seen)
     spectrum[-1] += row_error * giants
@@ -103,7 +106,7 @@ def calibrate(features: Array, source: Array, probes: Probes, draw: Draw) -> Dis
     weight = (draw.shares / draw.probabilities[draw.units]).max()
     third = (pulls / draw.probabilities) @ unit_errors**1.5
     jump = max(
-        third / max(pulls @ unit_errors, 1e-300),
+        third / max(float(pulls @ unit_errors), 1e-300),
         row_jump * weight,
         row_jump * draw.giants.max(initial=0) / draw.fraction,
     )

@@ -67,8 +67,8 @@ class _Spread:
             return self.largest_jump, by_cell, self.largest_jump
         p, cells = shares[held], np.maximum(np.cumsum(held) - 1, 0)[cells]
         size = len(self.sizes) * len(p)
-        errors = np.bincount(draw.units * len(p) + cells, draw.shares, size).reshape(-1, len(p))
-        errors = errors - np.outer(self.sizes, p)
+        totals = np.bincount(draw.units * len(p) + cells, draw.shares, size).reshape(-1, len(p))
+        errors = totals - np.outer(self.sizes, p)
         pulls = draw.copies / draw.probabilities
         covariance = (errors.T * pulls) @ errors
         seen = np.bincount(cells, self.row_mass, len(p))

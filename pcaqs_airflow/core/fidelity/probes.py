@@ -75,7 +75,8 @@ class Projections:
     def positions(self) -> NDArray[np.float64]:
         """(projections, SLOTS) The value that stands for each slot."""
         squashed = (np.arange(SLOTS) + 0.5) * (2 / SLOTS) - 1
-        return self.centres[:, None] + np.outer(self.spreads, squashed / (1 - np.abs(squashed)))
+        offsets = np.outer(self.spreads, squashed / (1 - np.abs(squashed)))
+        return np.asarray(self.centres[:, None] + offsets, np.float64)
 
 
 @dataclass(frozen=True)
