@@ -34,7 +34,7 @@ clean: ## Remove the environments and the demo's files
 
 .venv-demo/.installed: requirements = -e ".[demo]"
 .venv/.installed: requirements = -e ".[test]"
-.venv-lowest/.installed: requirements = -e ".[demo,duckdb,s3]" -r tests/provider/lowest-airflow.txt
+.venv-lowest/.installed: requirements = -e ".[demo,duckdb,postgres,s3]" -r tests/provider/lowest-airflow.txt
 .venv-lowest/.installed: tests/provider/lowest-airflow.txt
 
 .venv/.installed .venv-demo/.installed .venv-lowest/.installed: pyproject.toml

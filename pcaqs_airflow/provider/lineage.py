@@ -31,8 +31,7 @@ class Lineage:
     rows: int | None = None
     assertions: list[Assertion] = field(default_factory=list)
 
-    def for_openlineage(self) -> Any:
-        from airflow.providers.openlineage.extractors import OperatorLineage
+    def inputs_and_outputs(self) -> tuple[list[Any], list[Any]]:
         from openlineage.client.event_v2 import InputDataset, OutputDataset
         from openlineage.client.facet_v2 import data_quality_assertions_dataset as quality
         from openlineage.client.facet_v2 import output_statistics_output_dataset as statistics
@@ -49,7 +48,7 @@ class Lineage:
             written.append(OutputDataset(self.output.namespace, self.output.name))
             size = statistics.OutputStatisticsOutputDatasetFacet(rowCount=self.rows)
             written[0].outputFacets = {"outputStatistics": size}
-        return OperatorLineage(inputs=[read], outputs=written)
+        return [read], written
 
 
 def trace(job: Job, stage: str, result: Mapping[str, Any]) -> Lineage | None:

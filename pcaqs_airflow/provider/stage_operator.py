@@ -107,4 +107,6 @@ class StageOperator(PcaqsOperator, metaclass=_OwnParams):
         return result
 
     def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
-        return self._lineage.for_openlineage() if self._lineage else None
+        from airflow.providers.openlineage.extractors import OperatorLineage
+
+        return OperatorLineage(*self._lineage.inputs_and_outputs() if self._lineage else ())

@@ -6,6 +6,7 @@ import logging
 import signal
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow.providers.common.compat.sdk import AirflowFailException
@@ -26,6 +27,11 @@ class PcaqsOperator(BaseOperator):
 
     ui_color = "#d9ecf2"
     _working = False
+
+    def render_template(self, content: Any, *args: Any, **kwargs: Any) -> Any:
+        """A Path is a template too. Airflow 3.1 would take its `resolve` for an XComArg's."""
+        is_path = isinstance(content, Path) and not hasattr(content, "conn_id")
+        return super().render_template(str(content) if is_path else content, *args, **kwargs)
 
     def work(self, context: Context) -> dict[str, Any]:
         raise NotImplementedError

@@ -28,3 +28,17 @@ with DAG("endless"):
         workers=1,
         execution_timeout=timedelta(seconds=15),
     )
+
+
+class CarelessDriver(FitPCAOperator):
+    def run_stage(self, job, context):
+        raise ConnectionError("Cannot log in with hunter2!pw or sesame-open")
+
+
+with DAG("careless"):
+    CarelessDriver(
+        task_id="fit",
+        source="postgresql://reader:{{ 'hunter' ~ 2 }}%21pw@127.0.0.1/shop?table=orders",
+        read_options={"password": "sesame-open"},
+        workdir=f"{HOME}/runs",
+    )

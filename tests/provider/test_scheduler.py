@@ -34,8 +34,12 @@ def airflow(tmp_path_factory, s3_endpoint):
     lake = {"conn_type": "aws", "login": "testkey", "password": S3_SECRET}
     lake["extra"] = {"endpoint_url": s3_endpoint, "region_name": "us-east-1"}
     environment = create_home(home) | {"AIRFLOW_CONN_LAKE": json.dumps(lake)}
-    for file in (f"dags/{REFRESH}.py", "tests/provider/scheduler_dags.py"):
-        shutil.copy(ROOT / file, home / "dags")
+    shutil.copy(ROOT / "tests/provider/scheduler_dags.py", home / "dags")
+    # The shipped DAG, begun a day ago, so that exactly one scheduled run is due.
+    begun = f"start_date=datetime.datetime.fromtimestamp({time.time() - 86_400}, datetime.UTC)"
+    shipped = (ROOT / f"dags/{REFRESH}.py").read_text()
+    code = shipped.replace('* * *",', f'* * *", {begun}, catchup=True,')
+    (home / f"dags/{REFRESH}.py").write_text(f"import datetime\n{code}")
     with deployed(environment) as deployment:
         yield deployment
 
@@ -249,5 +253,16 @@ def test_a_timeout_ends_a_task_that_is_stuck_in_a_query(airflow):
     started = time.monotonic()
     airflow.wait_for("the task's process to end", lambda: not psutil.pid_exists(pid))
 
-    assert 15 <= time.monotonic() - started + 5 < 120
+    assert 10 < time.monotonic() - started < 120
     assert airflow.tasks(airflow.finished("endless", 1)) == {"fit": "failed"}
+
+
+def test_secrets_that_a_driver_repeats_are_masked_in_the_log_and_in_lineage(airflow):
+    airflow.unpause("careless")
+    airflow.trigger("careless")
+    airflow.finished("careless", 1)
+
+    assert "Cannot log in with *** or ***" in airflow.task_logs("careless")
+    shown = airflow.task_logs("careless") + json.dumps(airflow.lineage())
+    assert "hunter2" not in shown
+    assert "sesame" not in shown

@@ -227,25 +227,14 @@ def test_bad_input_fails_the_first_task_without_retries(airflow, options, change
 
 def test_a_passing_fault_is_retried_and_no_password_is_shown(airflow, options):
     server = f"postgresql://reader:hunter2%21pw@127.0.0.1:{free_port()}/shop"
-    run = airflow.run(f"""
-        def fail_as_a_careless_driver(*_):
-            raise ConnectionError("Cannot log in with " + "hunter2" + "!pw or sesame" + "-open")
-
-        group = DownsampleTaskGroup(
-            source="{server}?table=orders",
-            destination="{server}?table=sample",
-            read_options={{"password": "sesame-open"}},
-            workdir={options["workdir"]!r},
-            rate=0.1,
-        )
-        group.tasks["fit_pca"].run_stage = fail_as_a_careless_driver
-    """)
+    tables = {"source": f"{server}?table=orders", "destination": f"{server}?table=sample"}
+    private = {"where": "email = :who", "params": {"who": "ada@example.org"}}
+    run = airflow.run_group(options | tables | private)
 
     assert (run.states["fit_pca"], run.tries["fit_pca"]) == ("failed", 2)
-    assert "Cannot log in with *** or ***" in run.log
     assert "reader:***@127.0.0.1" in run.rendered["fit_pca"]["options"]["source"]
     assert "hunter2" not in repr(run)
-    assert "sesame-open" not in repr(run)
+    assert "ada@" not in repr(run)
 
 
 def test_xcoms_stay_small_at_500_columns_even_when_all_are_refused(airflow, options):
