@@ -169,6 +169,6 @@ def strata_plane(examination: Examination, components: Components, grid: Grid) -
         return list(np.rint(totals).astype(int).reshape(bins[::-1]).tolist())
 
     x_edges, y_edges = (np.linspace(lows[j], highs[j], bins[j] + 1).tolist() for j in range(2))
-    x_cuts, y_cuts = (grid.cuts[j].tolist() if j < len(grid.cuts) else [] for j in range(2))
+    cuts: list[list[float]] = [*(values.tolist() for values in grid.cuts), [], []]
     planes = counts(source, comparison.source), counts(sample, comparison.sample)
-    return Strata(x_edges, y_edges, x_cuts, y_cuts, *planes, grid.shape)
+    return Strata(x_edges, y_edges, cuts[0], cuts[1], *planes, grid.shape)

@@ -15,6 +15,7 @@ from pcaqs_airflow.api import write_reference
 from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.gate.checkpoint import run_checkpoint
 from pcaqs_airflow.gate.user_suite import needed_frame
+from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.tables.table import MemoryTable
 from tests.samples import mixed_table
 
@@ -61,8 +62,9 @@ def test_a_users_expectation_gates_and_sees_every_row():
 
 def test_only_the_needed_columns_are_loaded():
     pair = gxe.ExpectColumnPairValuesAToBeGreaterThanB(column_A="x", column_B="amount")
-    assert list(needed_frame([pair], MemoryTable(mixed_table()))) == ["x", "amount"]
-    assert needed_frame([], MemoryTable(mixed_table())).empty
+    table = MemoryTable(mixed_table())
+    assert list(needed_frame([pair], table, Settings())) == ["x", "amount"]
+    assert needed_frame([], table, Settings()).empty
 
 
 def test_results_and_logs_hold_no_row_value(caplog, capfd):

@@ -113,7 +113,7 @@ def calibrate(features: Array, source: Array, probes: Probes, draw: Draw) -> Dis
     ordinary = math.sqrt(chi_square_sum_quantile(spectrum)) + jump * (_SIGMAS**2 - 1) / 6
     rows = float(draw.probabilities.max() / draw.row_share)
     wild = weight * _wild_pull(slot_errors, source, rows) + math.sqrt(2 * spectrum.sum())
-    return Distance(features, float(random), max(ordinary, wild) ** 2)
+    return Distance(features, float(random), float(max(ordinary, wild)) ** 2)
 
 
 def _wild_pull(slot_errors: Array, source: Array, rows: float) -> float:
