@@ -44,6 +44,7 @@ Task = tuple[Chunk, tuple[Label, Choose]]
 # A chunk that gives few rows cannot balance them. It keeps more, and the survivors are pooled.
 _ENOUGH_ROWS = 1024
 _SURVIVORS_PER_ROW = 4
+_FEW_CHUNKS = 8
 
 
 @dataclass(frozen=True)
@@ -184,9 +185,12 @@ def _survivor_factor(table: Table, size: int) -> int:
     """How many survivors to keep for each sampled row, or 0 to take the sample at once."""
     chunks = len(table.chunk_sizes)
     chunk_rows, share = row_count(table) / chunks, size / chunks
-    if chunks == 1 or share >= min(_ENOUGH_ROWS, chunk_rows / 16):
+    if chunks == 1:
         return 0
-    return max(_SURVIVORS_PER_ROW, int(chunk_rows / 64 / share))
+    if share < min(_ENOUGH_ROWS, chunk_rows / 16):
+        return max(_SURVIVORS_PER_ROW, int(chunk_rows / 64 / share))
+    # Each chunk rounds rare categories by itself. A last halving in one pool evens that out.
+    return 2 if chunks <= _FEW_CHUNKS and 2 * size <= chunk_rows else 0
 
 
 def _decide(task: Task) -> tuple[Chunk, Counts, Counts]:
