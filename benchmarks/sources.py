@@ -10,19 +10,19 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sqlite3
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
+
+from benchmarks.process import PCAQS, Cost, measure
 
 TARGET_RATIO = 1.25
 _PART_ROWS = 250_000
@@ -68,13 +68,6 @@ cursor = connection.cursor(SSCursor)
 
 
 @dataclass(frozen=True)
-class Cost:
-    seconds: float
-    cpu_seconds: float
-    peak_mb: float
-
-
-@dataclass(frozen=True)
 class Loaded:
     """A copy of the table: its URI for the product, and its place for the library."""
 
@@ -83,30 +76,20 @@ class Loaded:
     connection: str = ""
 
 
-def measure(command: list[str], folder: Path, connection: str = "") -> Cost:
-    environment = {**os.environ, "AIRFLOW_HOME": str(folder), "AIRFLOW_CONN_BENCH": connection}
-    with tempfile.TemporaryFile("w+") as log:
-        started = time.monotonic()
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.monotonic() - started, status
-        if status:
-            log.seek(0)
-            raise SystemExit(log.read())
-    return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
-
-
 def run_product(table: Loaded, folder: Path) -> Cost:
     with tempfile.TemporaryDirectory(dir=folder) as work:
-        pcaqs = str(Path(sys.executable).with_name("pcaqs"))
         options = ["--rate", "0.05", "--key", "id", "--workdir", f"{work}/runs"]
-        command = [pcaqs, "run", table.uri, f"{work}/sample.parquet", *options]
-        return measure(command, folder, table.connection)
+        command = [PCAQS, "run", table.uri, f"{work}/sample.parquet", *options]
+        return measure(command, AIRFLOW_HOME=str(folder), AIRFLOW_CONN_BENCH=table.connection)
 
 
 def run_bare(system: str, table: Loaded, folder: Path) -> Cost:
     code = f"import sys\nplace = sys.argv[1]\n{_BARE_READS[system]}"
-    return measure([sys.executable, "-c", code, table.place], folder, table.connection)
+    return measure(
+        [sys.executable, "-c", code, table.place],
+        AIRFLOW_HOME=str(folder),
+        AIRFLOW_CONN_BENCH=table.connection,
+    )
 
 
 def parts(rows: int) -> Iterator[Any]:
@@ -136,7 +119,7 @@ def load_duckdb(rows: int, folder: Path, server: Any) -> Loaded:
     return Loaded(f"duckdb://{folder}/t.db?table=t", f"{folder}/t.db")
 
 
-def load_text(rows: int, folder: Path, name: str) -> Loaded:
+def load_text(name: str, rows: int, folder: Path, server: Any) -> Loaded:
     import duckdb
 
     with duckdb.connect(load_duckdb(rows, folder, None).place) as database:
@@ -195,11 +178,17 @@ def load_mariadb(rows: int, folder: Path, server: Any) -> Loaded:
     return Loaded("sql://bench?table=t", connection=server.uri)
 
 
-def load_here(system: str, rows: int, folder: Path, server: Any) -> Loaded:
-    if system in ("csv", "jsonl"):
-        return load_text(rows, folder, f"t.{system}")
-    loader: Callable[[int, Path, Any], Loaded] = globals()[f"load_{system}"]
-    return loader(rows, folder, server)
+_LOADERS: dict[str, Callable[[int, Path, Any], Loaded]] = {
+    "parquet": load_parquet,
+    "csv": partial(load_text, "t.csv"),
+    "jsonl": partial(load_text, "t.jsonl"),
+    "duckdb": load_duckdb,
+    "postgres": load_postgres,
+    "delta": load_delta,
+    "iceberg": load_iceberg,
+    "sqlite": load_sqlite,
+    "mariadb": load_mariadb,
+}
 
 
 def costs(system: str, rows: int, with_bare: bool) -> tuple[Cost, Cost | None]:
@@ -214,7 +203,7 @@ def costs(system: str, rows: int, with_bare: bool) -> tuple[Cost, Cost | None]:
         )
         # A child inherits its parent's peak memory, so this process never holds the table.
         with ProcessPoolExecutor(1, get_context("spawn")) as loader:
-            table = loader.submit(load_here, system, rows, folder, server).result()
+            table = loader.submit(_LOADERS[system], rows, folder, server).result()
         return run_product(table, home), run_bare(system, table, home) if with_bare else None
 
 

@@ -2,9 +2,12 @@ import gzip
 import json
 from datetime import UTC, date, datetime
 
+import duckdb
 import pytest
 
 from pcaqs_airflow.errors import SettingsError, SourceError
+from pcaqs_airflow.stages import Job, run_job
+from tests.tables.support import CONNECTIONS, trips
 
 
 @pytest.fixture
@@ -130,6 +133,17 @@ def test_json_keys_that_differ_only_in_case_are_refused(read):
     assert read('{"a": 1, "a_1": 2}', "a.jsonl") == {"a": [1], "a_1": [2]}
     with pytest.raises(SourceError, match="letter cases"):
         read('{"a": 1, "A": 2}', "a.jsonl")
+
+
+@pytest.mark.parametrize("name", ["trips.csv.gz", "trips.jsonl"])
+def test_a_whole_run(bench, tmp_path, name):
+    with duckdb.connect() as connection:
+        connection.register("trips", trips()).execute("COPY trips TO ?", [str(tmp_path / name)])
+    options = {"source": tmp_path / name, "destination": tmp_path / "sample.parquet", "rows": 100}
+    run_job(Job.open({**options, "workdir": tmp_path / "work"}, "job/run", CONNECTIONS))
+    sample = bench.read(tmp_path / "sample.parquet")
+    assert len(sample) == 100
+    assert sample.equals(trips().take(sample["id"]))
 
 
 def test_broken_json_names_the_file(read):

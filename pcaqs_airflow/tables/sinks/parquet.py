@@ -56,17 +56,25 @@ class ParquetSink:
                     raise DestinationError(f"The bucket of {self.place} is missing. Create it.")
 
     def occupant(self) -> Occupant | None:
-        return self._look()[0]
+        with self._permitted():
+            return self._look()[0]
 
     def publish(self, sample: StagedSample, should_write: ShouldWrite) -> None:
         self.check(sample.schema)
-        try:
+        with self._permitted():
             if self.place.is_local:
                 self._publish_locally(sample, should_write)
             else:
                 until_committed(lambda: self._try_upload(sample, should_write), self.place)
+
+    @contextmanager
+    def _permitted(self) -> Iterator[None]:
+        try:
+            yield
         except PermissionError as error:
-            raise DestinationError(f"{self.place} may not be written: {error}") from None
+            raise DestinationError(
+                f"Access to {self.place} is denied ({error}). Grant it."
+            ) from None
 
     def _look(self) -> tuple[Occupant | None, str | None]:
         """The occupant and its version, read again if it is replaced meanwhile."""

@@ -44,7 +44,7 @@ class FileSet:
         """A name that exists is taken literally, even if it holds `[` or `*`."""
         names = location.path.split("/")
         for depth, name in enumerate(names):
-            if _WILDCARD.search(name) and not location.at("/".join(names[: depth + 1])).info():
+            if _WILDCARD.search(name) and not _exists(location.at("/".join(names[: depth + 1]))):
                 return cls(location.at("/".join(names[:depth]) or "/"), tuple(names[depth:]))
         return cls(location)
 
@@ -122,6 +122,13 @@ class FileSet:
                 wanted = _matches(self.pattern, self._names(child), or_below=True)
                 if wanted and not self._is_hidden(name):
                     yield from self._walk(child, links, (*above, info["ino"]))
+
+
+def _exists(location: Location) -> bool:
+    try:
+        return location.info() is not None
+    except PermissionError:  # Listing the files reports it.
+        return False
 
 
 def _matches(pattern: Sequence[str], names: Sequence[str], or_below: bool = False) -> bool:
