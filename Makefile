@@ -2,6 +2,7 @@
 PYTHON ?= python3
 DEMO_HOME ?= .demo
 PYTEST_ARGS ?=
+TEST_EXTRAS ?= test
 
 demo_venv := $(or $(VENV),.venv-demo)
 test_venv := $(or $(VENV),.venv)
@@ -33,7 +34,7 @@ clean: ## Remove the environments and the demo's files
 	rm -rf .venv .venv-demo .venv-lowest .demo
 
 .venv-demo/.installed: requirements = -e ".[demo]"
-.venv/.installed: requirements = -e ".[test]"
+.venv/.installed: requirements = -e ".[$(TEST_EXTRAS)]"
 .venv-lowest/.installed: requirements = -e ".[demo,duckdb,postgres,s3]" -r tests/provider/lowest-airflow.txt
 .venv-lowest/.installed: tests/provider/lowest-airflow.txt
 

@@ -16,6 +16,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import quote
@@ -174,6 +175,8 @@ def postgres_server() -> Iterator[Database]:
 
 @pytest.fixture(scope="session")
 def mariadb_server() -> Iterator[Database]:
+    if not find_spec("MySQLdb"):
+        unavailable("The test-mariadb extra")
     with running_mariadb() as database:
         yield database
 

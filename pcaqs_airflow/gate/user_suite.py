@@ -59,7 +59,7 @@ def needed_frame(
     columns = {}
     if read:
         pieces = [chunk.data for shard in sample.shards(read) for chunk in shard]
-        data = pa.concat_tables(pieces) if pieces else sample.schema.empty_table()
+        data = pa.concat_tables(pieces) if pieces else pa.Table.from_batches([], sample.schema)
         columns = {name: data[name].to_pandas() for name in read}
     if any(expectation.expectation_type.startswith(_NAMES_ONLY) for expectation in expectations):
         blank = pd.Series(pd.arrays.ArrowExtensionArray(pa.nulls(row_count(sample))))

@@ -74,7 +74,7 @@ class Settings:
         FIT, parse.Pairs(), "Options for the source's reader.", private=True
     )
     load_sql: str | None = _option(
-        PUBLISH, parse.text, "SQL that loads the published file into a warehouse.", private=True
+        PUBLISH, parse.text, "SQL that loads the file of a sql:// destination.", private=True
     )
 
     # What steers selection

@@ -168,6 +168,15 @@ class _TextTable:
                 break
         if ambiguity := survey.ambiguity():
             raise ambiguity if survey_all else values.MisfitError
+        for name in survey.unordered_dates():
+            if not survey_all:
+                raise values.MisfitError
+            log.warning(
+                "Column %r stays text, since its dates could be day first or month first. To read "
+                'them, set read_options to {"types": {"%s": "DATE"}, "dateformat": "%%d/%%m/%%Y"}.',
+                name,
+                name,
+            )
         chosen = survey.choose()
         if is_csv and values.COMMA in chosen.values() and "DOUBLE" in map(held.get, untyped):
             raise values.MisfitError  # Both decimal marks occur, which the full survey reports.

@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pcaqs_airflow.errors import SourceError
+from pcaqs_airflow.tables.sources import text_dates
 
 log = logging.getLogger(__name__)
 
@@ -162,11 +163,19 @@ TIMES = tuple(
         *(pa.timestamp(u, zone) for u in ("us", "ns") for zone in (None, "UTC")),
     )
 )
+_SPELLED = {
+    spelling: [
+        Reading(kind, partial(text_dates.parse_dates, spelling, kind))
+        for kind in (pa.date32(), pa.timestamp("us"))
+    ]
+    for spelling in text_dates.SPELLINGS
+}
 
 
 def readings(decimal_mark: str | None) -> list[Reading]:
     """Every reading, the narrowest first."""
-    return [*_NUMBERS[decimal_mark], *TIMES, Reading(pa.bool_(), _truth)]
+    spelled = [reading for pair in _SPELLED.values() for reading in pair]
+    return [*_NUMBERS[decimal_mark], *TIMES, *spelled, Reading(pa.bool_(), _truth)]
 
 
 class Survey:
@@ -192,7 +201,15 @@ class Survey:
                 _warn_if_meant_otherwise(name, values)
 
     def choose(self) -> dict[str, Reading]:
-        return {name: viable[0] if viable else TEXT for name, viable in self._viable.items()}
+        chosen = {name: viable[0] if viable else TEXT for name, viable in self._viable.items()}
+        return chosen | dict.fromkeys(self.unordered_dates(), TEXT)
+
+    def unordered_dates(self) -> list[str]:
+        """The columns whose every date, such as 01/02/2030, reads both day and month first."""
+        both = {_SPELLED[text_dates.DAY_FIRST][-1], _SPELLED[text_dates.MONTH_FIRST][-1]}
+        return [
+            n for n, viable in self._viable.items() if both <= {*viable} and EMPTY not in viable
+        ]
 
     def ambiguity(self) -> SourceError | None:
         """`1,234` is either of two numbers, and so is `1.234` in a file that has decimal commas."""
@@ -227,7 +244,7 @@ def _warn_if_meant_otherwise(name: str, values: pa.Array) -> None:
     odd = present.filter(pc.invert(pc.match_substring_regex(present, f"^{_DIGITS}$")))
     if is_mostly(r"^\d{1,4}[-/. ](\d\d?|\pL{3,9})[-/. ]\d{2,4}\b"):
         log.warning(
-            "Column %r stays text, since its dates are not ISO. To read them, set types and "
+            "Column %r stays text, since its dates have no one clear spelling. Set types and "
             "dateformat or timestampformat in read_options.",
             name,
         )
