@@ -21,13 +21,19 @@ def name_new_run(workdir: Location, job: str, dag_id: str, run_id: str) -> str:
     A cleared DAG run keeps its id, and a deleted one's can be used again. Its folder may hold the
     published sample, and the summaries that the new source must be compared with.
     """
-    first = f"{job}/{folder_name(dag_id, run_id)}"
+    first = f"{job}/{_run_folder(dag_id, run_id)}"
     names = (f"{first}-{number}" if number > 1 else first for number in count(1))
     return next(name for name in names if not _was_judged(RunFolder(workdir, name)))
 
 
 def belongs_to(name: str, dag_id: str, run_id: str) -> bool:
-    return bool(re.fullmatch(rf"[\w-]+/{folder_name(dag_id, run_id)}(-\d+)?", name))
+    return bool(re.fullmatch(rf"[\w-]+/{_run_folder(dag_id, run_id)}(-\d+)?", name))
+
+
+def _run_folder(dag_id: str, run_id: str) -> str:
+    """It reads as the run's id, but its digest tells apart the DAGs that share that id."""
+    readable = folder_name(run_id).rpartition("-")[0]
+    return f"{readable}-{folder_name(dag_id, run_id).rpartition('-')[2]}"
 
 
 def _was_judged(run: RunFolder) -> bool:

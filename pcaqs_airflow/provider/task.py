@@ -5,11 +5,13 @@ from __future__ import annotations
 import logging
 import signal
 import time
+import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow.providers.common.compat.sdk import AirflowFailException
+from airflow.providers.common.compat.sdk import AirflowFailException, AirflowSkipException
+from airflow.providers.common.compat.sdk import redact as masked
 from airflow.sdk import BaseOperator
 
 from pcaqs_airflow.errors import PcaqsError
@@ -37,17 +39,25 @@ class PcaqsOperator(BaseOperator):
         raise NotImplementedError
 
     def execute(self, context: Context) -> dict[str, Any]:
+        failure: Exception
         self._working = True
         stops = [signal.SIGTERM, *([signal.SIGALRM] if self.execution_timeout else [])]
         try:
             with exit_if_stuck_after(stops):
                 return self.work(context)
         except PcaqsError as error:
-            message = redact(str(error))
+            failure = AirflowFailException(redact(str(error)))
+        except AirflowSkipException:
+            raise
+        except Exception:
+            # Airflow masks secrets in the log, but not in OpenLineage events or emails.
+            trace = traceback.format_exc()
+            if masked(trace) == trace:
+                raise
+            failure = RuntimeError(masked(trace))
         finally:
             self._working = False
-        # Raised out here, so that the log has the message without the stage's traceback.
-        raise AirflowFailException(message)
+        raise failure  # Out here, so that the first exception and its traceback are left behind.
 
     def on_kill(self) -> None:
         """Airflow's SIGTERM handler only calls this, and the work would go on if it returned."""

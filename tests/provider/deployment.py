@@ -10,8 +10,8 @@ from urllib.parse import quote
 import httpx
 import psutil
 
-from tests.conftest import free_port
 from tests.provider.home import PROGRAMS
+from tests.servers import free_port
 
 PATIENCE_SECONDS = 600
 PASSWORD = "dummy-login"

@@ -8,8 +8,8 @@ import duckdb
 import pyarrow.parquet as pq
 import pytest
 
-from tests.conftest import free_port
 from tests.provider.home import ROOT
+from tests.servers import free_port
 
 REST = """
         cut = ComputeCutpointsOperator(task_id="cut", run=fit.output, rows=120)

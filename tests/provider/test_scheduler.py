@@ -169,7 +169,7 @@ def test_openlineage_gets_inputs_outputs_and_assertions(airflow, week):
 
 def test_a_browser_shows_the_graph_and_opens_a_refused_run_s_report(airflow, week, tmp_path):
     with open_chromium() as browser:
-        context = browser.new_context(viewport={"width": 1700, "height": 900})
+        context = browser.new_context(viewport={"width": 2560, "height": 1000})
         context.set_default_timeout(180_000)
         page = context.new_page()
         page.goto(airflow.url)
@@ -178,21 +178,22 @@ def test_a_browser_shows_the_graph_and_opens_a_refused_run_s_report(airflow, wee
         page.click("button[type=submit]")
         page.wait_for_url(f"{airflow.url}/")
 
-        page.goto(
-            f"{airflow.url}{week.broken.run.replace('dagRuns', 'runs')}/tasks/payments.validate"
-        )
-        link = page.get_by_role("link", name="Sample report")
-        page.get_by_role("link", name="Details").last.click()
+        run = week.broken.run.replace("dagRuns", "runs")
+        page.goto(f"{airflow.url}{run}/tasks/payments.validate/details")
         with context.expect_page() as opened:
-            link.click()
-        opened.value.get_by_text("Refused").first.wait_for()
+            page.get_by_role("link", name="Sample report").click(modifiers=["ControlOrMeta"])
+        opened.value.get_by_text("under half of the 20,200").first.wait_for()
         opened.value.screenshot(path=tmp_path / "report.png")
 
+        page.bring_to_front()
         page.get_by_role("button", name="Show Graph").click()
         graph = page.locator(".react-flow")
-        graph.get_by_text("6 tasks").click()
+        graph.get_by_text("6 tasks").wait_for()
+        page.get_by_role("button", name="Expand all task groups").click()
+        graph.get_by_text(STAGES[0], exact=True).wait_for()
+        graph.locator(".react-flow__controls-fitview").click()  # Only nodes in view are drawn.
         for stage in STAGES:
-            graph.get_by_text(stage, exact=True).wait_for(state="attached")
+            graph.get_by_text(stage, exact=True).wait_for()
         page.screenshot(path=tmp_path / "graph.png")
 
 

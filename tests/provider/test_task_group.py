@@ -11,8 +11,8 @@ import pytest
 
 import pcaqs_airflow
 from pcaqs_airflow.settings import STAGES
-from tests.conftest import free_port
 from tests.samples import mixed_table, write_files
+from tests.servers import free_port
 
 MONDAY, TUESDAY = datetime(2024, 1, 1, tzinfo=UTC), datetime(2024, 1, 2, tzinfo=UTC)
 
