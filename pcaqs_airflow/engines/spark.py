@@ -26,7 +26,7 @@ WAVES_AHEAD = 2  # The second fills the cores that the first one's last tasks le
 MOST_CONNECT_PARCEL_BYTES = 120 * 2**20  # Spark Connect takes messages of 128 MiB.
 
 _FIRST_WAVE_SHARDS = 16
-_MOST_WAVE_SHARDS = 16_384
+_WAVE_SHARD_BYTES = 8 * 2**20  # Every task of a wave is sent all of its shards.
 _WAVE_GROWTH = 8
 _WAVE_SECONDS = 120  # Bounds the work that a lost executor costs, and the age of temporary keys.
 _CANCEL_SECONDS = 30
@@ -108,7 +108,7 @@ class _Wave:
         size = sum(len(piece) for _, _, piece in self.rows)
         # Never shrunk for time: with fewer shards than cores, a smaller wave is no quicker.
         growth = min(_WAVE_GROWTH, WAVE_BYTES / size, max(_WAVE_SECONDS / self.seconds, 1))
-        return max(1, min(int(self.shards * growth), _MOST_WAVE_SHARDS))
+        return max(1, int(self.shards * growth))
 
 
 class _Waves:
@@ -129,13 +129,17 @@ class _Waves:
     def results(
         self, function: Callable[[Any], Any], shards: Sequence[Shard[Any]]
     ) -> Iterator[Any]:
-        start = 0
+        start, function_bytes = 0, len(pack(function, []))
 
         def launch(size: int) -> None:
             nonlocal start
-            if some := shards[start : start + size]:
-                self.pending.append(self.threads.submit(self._run, pack(function, some), len(some)))
-                start += len(some)
+            while some := shards[start : start + size]:
+                parcel = pack(function, some)
+                if len(some) == 1 or len(parcel) - function_bytes <= _WAVE_SHARD_BYTES:
+                    self.pending.append(self.threads.submit(self._run, parcel, len(some)))
+                    start += len(some)
+                    return
+                size = len(some) // 2
 
         launch(_FIRST_WAVE_SHARDS)  # Alone, since the size of a result is not yet known.
         while self.pending:

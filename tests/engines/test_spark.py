@@ -95,6 +95,13 @@ def test_results_come_in_order_and_a_few_waves_at_a_time(engine, tmp_path, monke
     assert [first, *results] == [bytes([number]) * 1_500_000 for number in range(20)]
 
 
+def test_large_shards_are_spread_over_several_jobs(cluster, engine):
+    jobs = len(cluster.events("JobEnd"))
+    shards = [[bytes([number]) * 3 * 2**20] for number in range(4)]
+    assert list(engine.map(max, shards, "Testing")) == [0, 1, 2, 3]
+    assert len(cluster.events("JobEnd")) == jobs + 2
+
+
 def test_executors_work_at_once_with_one_blas_thread_and_no_airflow(engine, s3, tmp_path):
     place = locate(s3.url, CONNECTIONS)
 
