@@ -1,16 +1,13 @@
 import json
 import os
-import socket
-import subprocess
-import sys
 import tempfile
-import time
 import uuid
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
+
+from tests.servers import running_s3
 
 # Nothing that a test starts may read the user's own configuration or look for real credentials.
 _HOME = tempfile.TemporaryDirectory(prefix="pcaqs-tests-")
@@ -36,28 +33,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 @pytest.fixture(scope="session")
 def s3_endpoint():
-    port = free_port()
-    command = [Path(sys.executable).with_name("moto_server"), "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            for _ in range(600):
-                with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.1)
-            else:
-                pytest.fail("moto_server did not start")
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.terminate()
+    with running_s3() as endpoint:
+        yield endpoint
 
 
 @pytest.fixture

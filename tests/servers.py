@@ -1,4 +1,4 @@
-"""PostgreSQL and MariaDB on loopback, each in a temporary folder.
+"""PostgreSQL, MariaDB and S3 on loopback, each with storage that ends with it.
 
 `postgres` and `mariadb` are fixtures that give a test an empty database of its own.
 """
@@ -10,6 +10,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 import uuid
@@ -76,7 +77,7 @@ def unavailable(what: str) -> NoReturn:
 def running_postgres() -> Iterator[Database]:
     debian = sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin")), reverse=True)
     initdb, server = (_program(name, debian) for name in ("initdb", "postgres"))
-    database = Database("postgresql", _free_port(), "postgres")
+    database = Database("postgresql", free_port(), "postgres")
     with _server_home("postgres") as (home, start):
         (home / "password").write_text(PASSWORD)
         login = ["-U", USER, "--pwfile=password", "--auth=scram-sha-256"]
@@ -93,7 +94,7 @@ def running_postgres() -> Iterator[Database]:
 @contextmanager
 def running_mariadb() -> Iterator[Database]:
     install, server = (_program(name, ["/usr/sbin"]) for name in ("mariadb-install-db", "mariadbd"))
-    database = Database("mysql", _free_port(), "mysql")
+    database = Database("mysql", free_port(), "mysql")
     with _server_home("mysql") as (home, start):
         shared = [
             "--no-defaults",
@@ -116,12 +117,31 @@ def running_mariadb() -> Iterator[Database]:
             yield database
 
 
+@contextmanager
+def running_s3() -> Iterator[str]:
+    """The endpoint of a moto server."""
+    port = free_port()
+    command = [Path(sys.executable).with_name("moto_server"), "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            for _ in range(600):
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.1)
+            else:
+                pytest.fail("moto_server did not start")
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.terminate()
+
+
 def _program(name: str, folders: list[str]) -> str:
     path = os.pathsep.join([*folders, os.environ.get("PATH", "")])
     return shutil.which(name, path=path) or unavailable(name)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
 

@@ -10,8 +10,7 @@ from typing import Any
 import psutil
 import pytest
 
-from tests.conftest import free_port
-from tests.servers import unavailable
+from tests.servers import free_port, unavailable
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,8 @@ import pytest
 from pcaqs_airflow.errors import MissingExtraError, SettingsError
 from pcaqs_airflow.provider.connections import AirflowConnections
 from pcaqs_airflow.storage import locate
-from tests.conftest import free_port
 from tests.samples import open_job
-from tests.servers import unavailable
+from tests.servers import free_port, unavailable
 
 try:
     from pcaqs_airflow.engines.spark import SparkEngine
