@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 from dataclasses import dataclass
 
@@ -10,85 +9,18 @@ import numpy as np
 
 from pcaqs_airflow.core.features import NULL_CODE
 from pcaqs_airflow.core.fidelity.columns import ROUNDING, Scores
-from pcaqs_airflow.core.fidelity.geometry import PAIRWISE_ROWS
-from pcaqs_airflow.core.fidelity.summary import MOST_PRODUCT_DIMENSIONS
-from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.gate.examination import Examination
 from pcaqs_airflow.gate.labels import category_name
+from pcaqs_airflow.gate.metrics import METRICS, check_metric
 from pcaqs_airflow.gate.report import Metric, figure
 
 MOST_REASONS = 5
-
-METRICS = {
-    "kl": (
-        "KL divergence",
-        "How far a column's histogram, nulls included, is from the source's.",
-    ),
-    "share": (
-        "Share gap",
-        "The least likely difference in the share of one category, one range, or the nulls.",
-    ),
-    "shift": (
-        "Rank shift",
-        "How far a number column's mean rank has moved, on a scale from 0 to 1.",
-    ),
-    "dependence": (
-        "Dependence gap",
-        "The change in how often two related columns are high or low together.",
-    ),
-    "energy": (
-        "Energy distance",
-        "How far the rows lie from the source's, over all the columns at once.",
-    ),
-    "mmd": (
-        "Squared MMD",
-        "The difference in local density, under a Gaussian kernel, over all the columns at once.",
-    ),
-    "js": (
-        "Jensen-Shannon divergence",
-        "A symmetric and bounded form of a column's KL divergence.",
-    ),
-    "mahalanobis": (
-        "Mahalanobis distance",
-        "How far the sample's mean is from the source's, under the source's covariance.",
-    ),
-    "wasserstein": (
-        "Sliced Wasserstein distance",
-        "How far rows must move along a random direction to match the source, in SDs.",
-    ),
-    "pairwise": (
-        "Pairwise-distance difference",
-        "The mean gap between the two tables' row-to-row distances, matched by rank. "
-        f"It uses at most {PAIRWISE_ROWS:,} rows of each.",
-    ),
-    "covariance": (
-        "Covariance error",
-        "The relative error in the covariance matrix. "
-        f"Above {MOST_PRODUCT_DIMENSIONS} columns it uses the pilot, and not every row.",
-    ),
-    "quantile": (
-        "Quantile error",
-        "The mean error in each column's 5% to 95% quantiles, in SDs. "
-        "Places inside a bin come from the pilot.",
-    ),
-    "composite": (
-        "Composite score",
-        "The mean of KL, energy, MMD and squared Mahalanobis, each as a multiple of random's.",
-    ),
-}
 
 
 @dataclass(frozen=True)
 class Finding:
     metric: Metric
     reasons: list[str]
-
-
-def check_metric(name: str, option: str) -> None:
-    if name not in METRICS:
-        close = difflib.get_close_matches(name.lower(), METRICS, n=1)
-        remedy = f"Did you mean {close[0]!r}?" if close else f"Use: {', '.join(METRICS)}."
-        raise SettingsError(f"{option} names {name!r}, which is not a metric. {remedy}")
 
 
 def find(

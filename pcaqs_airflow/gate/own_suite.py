@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from pcaqs_airflow.core.design import Design
-from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.gate import expectations as ours
-from pcaqs_airflow.gate.findings import check_metric
+from pcaqs_airflow.gate.metrics import metric_limits
 from pcaqs_airflow.settings import Settings
 
 _BESIDE_KL: dict[str, type[ours.MetricExpectation]] = {
@@ -15,24 +14,6 @@ _BESIDE_KL: dict[str, type[ours.MetricExpectation]] = {
     "shift": ours.ExpectSampleRanksToMatchSource,
     "dependence": ours.ExpectSampleDependenceToMatchSource,
 }
-
-
-def metric_limits(settings: Settings) -> dict[str, float | None]:
-    """The metrics to compute, each with its limit if one is set."""
-    for option in ("metrics", "limits"):
-        for name in getattr(settings, option) or ():
-            check_metric(name, option)
-    limits = dict(settings.limits or {})
-    for name in ("kl", "energy", "mmd"):
-        limit = getattr(settings, f"max_{name}")
-        if limit is not None and limits.setdefault(name, limit) != limit:
-            raise SettingsError(
-                f"max_{name}={limit} and limits[{name!r}]={limits[name]} disagree. Give one."
-            )
-    # Whoever sets a limit on KL has chosen how far a column may stray.
-    beside_kl = () if "kl" in limits else _BESIDE_KL
-    names = ["kl", "energy", "mmd", *beside_kl, "js", *settings.metrics, *limits]
-    return {name: limits.get(name) for name in names}
 
 
 def own_expectations(

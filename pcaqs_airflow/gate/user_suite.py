@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import difflib
-import json
-import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -20,8 +17,9 @@ from great_expectations.expectations.registry import list_registered_expectation
 from pcaqs_airflow.engines.spark_limit import check_driver_can_take
 from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.gate.expectations import SampleExpectation
+from pcaqs_airflow.gate.suite_file import suite_entries
 from pcaqs_airflow.settings import Settings
-from pcaqs_airflow.storage import Connections, locate
+from pcaqs_airflow.storage import Connections
 from pcaqs_airflow.tables.table import Table, row_count
 
 _NAMES_ONLY = (
@@ -35,15 +33,9 @@ _DESCRIPTIVE_KEYS = ("meta", "notes", "description", "severity")
 
 
 def user_expectations(settings: Settings, connections: Connections) -> list[Expectation]:
-    """GX drops what it cannot load and passes an empty suite, so each is built here, or refused."""
-    if settings.suite is None:
-        return []
-    listed: Any = settings.suite
-    if isinstance(listed, str):
-        listed = _read(listed, connections)
-    if not listed:
-        raise SettingsError("The suite has no expectations. Add one, or leave suite unset.")
-    return [_build(entry, place) for place, entry in enumerate(listed, start=1)]
+    """GX drops what it cannot load, so each is built here, or refused."""
+    entries = suite_entries(settings, connections)
+    return [_build(entry, place) for place, entry in enumerate(entries, start=1)]
 
 
 def needed_frame(
@@ -92,25 +84,6 @@ def _texts(tree: Any) -> Iterator[str]:
     elif isinstance(tree, dict | list):
         for item in tree.values() if isinstance(tree, dict) else tree:
             yield from _texts(item)
-
-
-def _read(uri: str, connections: Connections) -> Any:
-    places = [locate(uri, connections)]
-    if places[0].is_local and "://" not in uri and not Path(uri).expanduser().is_absolute():
-        home = Path(os.environ.get("AIRFLOW_HOME", "~/airflow"))
-        places.append(locate(str(home / uri), connections))
-    place = next((place for place in places if place.info()), None)
-    if place is None:
-        raise SettingsError(
-            f"There is no suite at {' or '.join(map(str, places))}. Check the path."
-        )
-    try:
-        document = json.loads(place.read_bytes())
-        return list(document["expectations"] if isinstance(document, dict) else document)
-    except (ValueError, KeyError, TypeError, IsADirectoryError):
-        raise SettingsError(
-            f'{place} is not a GX suite. It must be JSON with a list of "expectations".'
-        ) from None
 
 
 def _build(entry: Any, place: int) -> Expectation:

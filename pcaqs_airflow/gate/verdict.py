@@ -13,7 +13,8 @@ from pcaqs_airflow.engines import Engine, single_threaded_blas
 from pcaqs_airflow.gate.checkpoint import CheckpointResult, run_checkpoint
 from pcaqs_airflow.gate.evidence import Evidence, SampleEvidence, streamed
 from pcaqs_airflow.gate.examination import Examination, examine
-from pcaqs_airflow.gate.own_suite import metric_limits, own_expectations
+from pcaqs_airflow.gate.metrics import metric_limits
+from pcaqs_airflow.gate.own_suite import own_expectations
 from pcaqs_airflow.gate.portraits import column_reports
 from pcaqs_airflow.gate.reference import Reference
 from pcaqs_airflow.gate.report import Assertion, Drift, Metric, Report, figure

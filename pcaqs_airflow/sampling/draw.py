@@ -106,5 +106,11 @@ def _draw_entities(
         kept = np.flatnonzero(chosen.take(np.searchsorted(chosen, owners), mode="clip") == owners)
         return emit(chunk.index, take_rows(chunk.data, kept))
 
-    design = Design(rows, settings.rate or size / total, entities=size, source_entities=total)
+    design = Design(
+        rows,
+        settings.rate or size / total,
+        entities=size,
+        source_entities=total,
+        largest_entities=entities.largest_sizes(everyone, engine),
+    )
     return Draw(design, engine.map(select, table.shards(), "Sampling"))

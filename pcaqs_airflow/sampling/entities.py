@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 import pyarrow as pa
@@ -21,11 +22,12 @@ from pcaqs_airflow.sampling.survey import Survey
 from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.tables.hashing import hash_rows
 from pcaqs_airflow.tables.scratch import Piece, put_piece
-from pcaqs_airflow.tables.table import Chunk, chunk_rows, even_sizes, regroup
+from pcaqs_airflow.tables.table import Chunk, Table, chunk_rows, even_sizes, regroup
 
 HASH, ROWS = "hash", "rows"
 
 _MOST_NUMBERS = _MOST_INDICATORS = 32
+_LARGEST_ENTITIES = 1024
 _CLIP = 8.0
 _SCALE = 127 / _CLIP  # Spilled means are bytes: 1/16 of a standard deviation is fine enough.
 
@@ -128,6 +130,18 @@ def entity_pilot(parts: Sequence[PilotPart]) -> Pilot:
     _, entities = np.unique(np.concatenate([part.hashes for part in parts]), return_inverse=True)
     weights = np.concatenate([part.weights for part in parts])
     return Pilot(Features.concatenate([part.features for part in parts]), entities, weights)
+
+
+def largest_sizes(entities: Table, engine: Engine) -> Counts:
+    """The rows of each of the largest entities, which a pilot may miss."""
+
+    def largest(sizes: NDArray) -> Counts:
+        return np.sort(sizes)[-_LARGEST_ENTITIES:].astype(np.int64)
+
+    parts = engine.map(
+        lambda chunk: largest(chunk.data[ROWS].to_numpy()), entities.shards([ROWS]), "Sizing"
+    )
+    return reduce(lambda first, second: largest(np.r_[first, second]), parts)
 
 
 def _record(width: int) -> np.dtype:

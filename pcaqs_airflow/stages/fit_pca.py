@@ -8,6 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from pcaqs_airflow.gate.metrics import metric_limits
+from pcaqs_airflow.gate.suite_file import suite_entries
 from pcaqs_airflow.sampling.profile import check_usable, log_roles
 from pcaqs_airflow.sampling.survey import survey_table
 from pcaqs_airflow.stages.artifacts import EXTRACT, PIN, REUSED_GRID, SURVEY
@@ -23,6 +25,8 @@ log = logging.getLogger(__name__)
 
 def fit_pca(job: Job) -> dict[str, Any]:
     settings = job.settings
+    metric_limits(settings)  # The gate's settings too are checked before anything is read.
+    suite_entries(settings, job.connections)
     source = open_source(settings, job.connections)
     check_source_is_spared(job, source)
     if settings.destination:

@@ -10,11 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from pcaqs_airflow.artifacts import Shelf, Stored
-from pcaqs_airflow.core.design import Design
 from pcaqs_airflow.errors import ArtifactError, GateRefusedError
 from pcaqs_airflow.gate.drift import FIRST_RUN, Profile, measure_drift, profile_of
 from pcaqs_airflow.gate.evidence import load
@@ -22,18 +18,14 @@ from pcaqs_airflow.gate.facts import facts_of, refusal
 from pcaqs_airflow.gate.portraits import strata_plane, variance_explained
 from pcaqs_airflow.gate.report import Drift, Report
 from pcaqs_airflow.gate.verdict import Gate, Verdict
-from pcaqs_airflow.sampling.entities import ROWS
-from pcaqs_airflow.sampling.stratify import Strata
 from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.stages import artifacts
 from pcaqs_airflow.stages.job import Job, StageAttempt
-from pcaqs_airflow.tables.scratch import ScratchTable
 from pcaqs_airflow.tables.sources.pinning import pin_files
-from pcaqs_airflow.tables.table import Chunk, Table
+from pcaqs_airflow.tables.table import Table
 
 PROFILE = "profile.npz"
 PAGE = "report.html"
-_LARGEST_ENTITIES = 1024
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +41,7 @@ def validate(job: Job) -> dict[str, Any]:
         reference,
         _read_back(attempt),
         reference_uri=str(job.run.shelf("assign_strata").folder / artifacts.REFERENCE),
-        design=_design(attempt),
+        design=artifacts.load_design(attempt),
         drift=drift,
         baseline_uri=baseline_uri,
     )
@@ -69,22 +61,6 @@ def validate(job: Job) -> dict[str, Any]:
         raise GateRefusedError(refusal(report, page), result)
     log.info("%s Report: %s", report.verdict, page)
     return result
-
-
-def _design(attempt: StageAttempt) -> Design:
-    design = artifacts.load_design(attempt)
-    if design.entities is None:
-        return design
-    pieces = attempt.load("assign_strata", artifacts.STRATA, Strata).entities or []
-    entities = ScratchTable.pooling(attempt.job.run.shelf("assign_strata"), pieces)
-    largest = np.empty(0, np.int64)
-    for sizes in attempt.job.engine.map(_largest_sizes, entities.shards([ROWS]), "Sizing"):
-        largest = np.sort(np.r_[largest, sizes])[-_LARGEST_ENTITIES:]
-    return replace(design, largest_entities=largest)
-
-
-def _largest_sizes(chunk: Chunk) -> NDArray[np.int64]:
-    return np.sort(chunk.data[ROWS].to_numpy().astype(np.int64))[-_LARGEST_ENTITIES:]
 
 
 def _read_back(attempt: StageAttempt) -> Table:

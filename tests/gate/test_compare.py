@@ -13,7 +13,7 @@ from pcaqs_airflow import compare
 from pcaqs_airflow.core.fidelity import comparison
 from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.gate.facts import facts_of
-from pcaqs_airflow.gate.findings import METRICS
+from pcaqs_airflow.gate.metrics import METRICS
 from pcaqs_airflow.gate.report import Report
 from tests.samples import mixed_table
 

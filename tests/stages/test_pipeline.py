@@ -220,6 +220,12 @@ def test_an_option_changed_between_stages_names_the_task_to_clear(options):
         run_stage(open_job(**options | {"rate": 0.2}), "sample")
 
 
+@pytest.mark.parametrize("mistake", [{"metrics": "wasserstien"}, {"suite": "nowhere.json"}])
+def test_a_mistake_in_the_gates_settings_fails_the_first_task(options, mistake):
+    with pytest.raises(SettingsError, match=next(iter(mistake.values()))):
+        run_stage(open_job(**options, **mistake), "fit_pca")
+
+
 def test_nothing_is_written_inside_the_source(options, tmp_path):
     (tmp_path / "link").symlink_to(options["source"])
     before = sorted(options["source"].iterdir())

@@ -162,3 +162,15 @@ def test_a_whole_run(bench, tmp_path, name):
 def test_broken_json_names_the_file(read):
     with pytest.raises(SourceError, match=r"a\.jsonl"):
         read('{"a": 1}\n{"a": \n', "a.jsonl")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Sales report,,\n,,\nid,name,fare\n1,Ann,2.5\n2,Bo b,3.5\n",
+        '"Sales; all";;\r\n\r\nid;name;fare\r\n1;Ann;2.5\r\n2;Bo b;3.5\r\n',
+        'id, name, fare\n1, Ann, 2.5\n2, "Bo b", 3.5\n\n',
+    ],
+)
+def test_padded_titles_and_spaces_after_commas_are_no_part_of_the_table(read, text):
+    assert read(text) == {"id": [1, 2], "name": ["Ann", "Bo b"], "fare": [2.5, 3.5]}

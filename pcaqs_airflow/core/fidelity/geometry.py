@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 
 from pcaqs_airflow.core.fidelity.columns import Scores
 from pcaqs_airflow.core.fidelity.fitting import squared_distances
-from pcaqs_airflow.core.fidelity.view import View
+from pcaqs_airflow.core.fidelity.view import PAIRWISE_ROWS, View
 
 Array = NDArray[np.float64]
 
 QUANTILE_LEVELS = np.arange(1, 20) / 20
-PAIRWISE_ROWS = 2048
 _DISTANCE_BINS = 8192
 _TRIALS = 8
 

@@ -16,6 +16,8 @@ Array = NDArray[np.float64]
 
 _NEGLIGIBLE_VARIANCE = 1e-5  # Of the largest. The products are summed in single precision.
 
+PAIRWISE_ROWS = 2048
+
 
 @dataclass(frozen=True)
 class View:

@@ -54,8 +54,11 @@ class TextReader:
         """Every column is text, unless the user gave it a type."""
         given = {"quote": '"', "comment": "", **options}
         types = given.pop("types", {})
-        with self._reading(file):
-            (found,) = self._call("sniff_csv", file, given).to_arrow_table().to_pylist()
+        found = self._sniff(file, given)
+        if titles := self._padded_titles(file, found, options):
+            found = self._sniff(file, {**given, "skip": titles})
+        if "delim" not in options and self._has_spaced_commas(file, found, options):
+            found["Delimiter"] = ", "
         names = [column["name"] for column in found["Columns"]]
         self._check_dialect(file, found, names, options)
         given.pop("names", None)
@@ -175,14 +178,43 @@ class TextReader:
                     f"{self._root} has the key {lost[0]!r} in several letter cases. Rename one."
                 )
 
+    def _sniff(self, file: PinnedFile, options: Mapping[str, Any]) -> dict[str, Any]:
+        with self._reading(file):
+            (found,) = self._call("sniff_csv", file, options).to_arrow_table().to_pylist()
+        return dict(found)
+
+    def _padded_titles(
+        self, file: PinnedFile, found: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> int:
+        """Spreadsheets pad the lines of a title to the table's width, so they pass for a header."""
+        named = [column for column in found["Columns"] if not UNNAMED.fullmatch(column["name"])]
+        if len(named) > 1 or len(found["Columns"]) < 3 or {"skip", "header", "names"} & {*options}:
+            return 0
+        rows = [line.split(found["Delimiter"]) for line in self._first_lines(file, options)]
+        titles = next((place for place, fields in enumerate(rows) if any(fields[1:])), 0)
+        return titles if titles > found["SkipRows"] else 0
+
+    def _has_spaced_commas(
+        self, file: PinnedFile, found: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> bool:
+        commas = len(found["Columns"]) - 1
+        if found["Delimiter"] != "," or not commas:
+            return False
+        lines = self._first_lines(file, options)[found["SkipRows"] :]
+        return all(line.count(", ") == commas == line.count(",") for line in lines if line)
+
     def _has_separators(self, file: PinnedFile, options: Mapping[str, Any]) -> bool:
         """A sniffer that finds no regular table reports one column, which holds whole lines."""
+        lines = self._first_lines(file, options)
+        return 2 * sum(bool(set(line) & set(_SEPARATORS)) for line in lines) > len(lines)
+
+    def _first_lines(self, file: PinnedFile, options: Mapping[str, Any]) -> list[str]:
+        """With a letter in place of each quoted value."""
         decoding = {name: options[name] for name in ("encoding", "compression") if name in options}
         lines = {"delim": "\x1f", "quote": "", "columns": {"line": "VARCHAR"}, "auto_detect": False}
         with self._reading(file):
             first = self._call("read_csv", file, {**lines, **decoding}).limit(20).fetchall()
-        unquoted = [re.sub('"[^"]*"', "", line or "") for (line,) in first]
-        return 2 * sum(bool(set(line) & set(_SEPARATORS)) for line in unquoted) > len(first)
+        return [re.sub('"[^"]*"', "q", line or "") for (line,) in first]
 
 
 def _are_numbers(names: Sequence[str]) -> bool:

@@ -1,0 +1,93 @@
+"""The metrics by name, and those that a job asks for. Checking them needs no slow import."""
+
+from __future__ import annotations
+
+import difflib
+
+from pcaqs_airflow.core.fidelity.summary import MOST_PRODUCT_DIMENSIONS
+from pcaqs_airflow.core.fidelity.view import PAIRWISE_ROWS
+from pcaqs_airflow.errors import SettingsError
+from pcaqs_airflow.settings import Settings
+
+METRICS = {
+    "kl": (
+        "KL divergence",
+        "How far a column's histogram, nulls included, is from the source's.",
+    ),
+    "share": (
+        "Share gap",
+        "The least likely difference in the share of one category, one range, or the nulls.",
+    ),
+    "shift": (
+        "Rank shift",
+        "How far a number column's mean rank has moved, on a scale from 0 to 1.",
+    ),
+    "dependence": (
+        "Dependence gap",
+        "The change in how often two related columns are high or low together.",
+    ),
+    "energy": (
+        "Energy distance",
+        "How far the rows lie from the source's, over all the columns at once.",
+    ),
+    "mmd": (
+        "Squared MMD",
+        "The difference in local density, under a Gaussian kernel, over all the columns at once.",
+    ),
+    "js": (
+        "Jensen-Shannon divergence",
+        "A symmetric and bounded form of a column's KL divergence.",
+    ),
+    "mahalanobis": (
+        "Mahalanobis distance",
+        "How far the sample's mean is from the source's, under the source's covariance.",
+    ),
+    "wasserstein": (
+        "Sliced Wasserstein distance",
+        "How far rows must move along a random direction to match the source, in SDs.",
+    ),
+    "pairwise": (
+        "Pairwise-distance difference",
+        "The mean gap between the two tables' row-to-row distances, matched by rank. "
+        f"It uses at most {PAIRWISE_ROWS:,} rows of each.",
+    ),
+    "covariance": (
+        "Covariance error",
+        "The relative error in the covariance matrix. "
+        f"Above {MOST_PRODUCT_DIMENSIONS} columns it uses the pilot, and not every row.",
+    ),
+    "quantile": (
+        "Quantile error",
+        "The mean error in each column's 5% to 95% quantiles, in SDs. "
+        "Places inside a bin come from the pilot.",
+    ),
+    "composite": (
+        "Composite score",
+        "The mean of KL, energy, MMD and squared Mahalanobis, each as a multiple of random's.",
+    ),
+}
+
+
+def metric_limits(settings: Settings) -> dict[str, float | None]:
+    """The metrics to compute, each with its limit if one is set."""
+    for option in ("metrics", "limits"):
+        for name in getattr(settings, option) or ():
+            check_metric(name, option)
+    limits = dict(settings.limits or {})
+    for name in ("kl", "energy", "mmd"):
+        limit = getattr(settings, f"max_{name}")
+        if limit is not None and limits.setdefault(name, limit) != limit:
+            raise SettingsError(
+                f"max_{name}={limit} and limits[{name!r}]={limits[name]} disagree. Give one."
+            )
+    # Whoever sets a limit on KL has chosen how far a column may stray.
+    beside_kl = () if "kl" in limits else ("share", "shift", "dependence")
+    names = ["kl", "energy", "mmd", *beside_kl, "js", *settings.metrics, *limits]
+    return {name: limits.get(name) for name in names}
+
+
+def check_metric(name: str, option: str) -> None:
+    if name not in METRICS:
+        close = difflib.get_close_matches(name.lower(), METRICS, n=1)
+        remedy = f"Did you mean {close[0]!r}?" if close else f"Use: {', '.join(METRICS)}."
+        raise SettingsError(f"{option} names {name!r}, which is not a metric. {remedy}")
