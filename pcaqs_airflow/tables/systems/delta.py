@@ -18,8 +18,15 @@ from pcaqs_airflow.tables.systems.faults import translated
 IN_ORDER = {"datafusion.execution.target_partitions": 1}
 """Session settings under which rows keep their order."""
 
-_PASSING = re.compile(r"error sending request|timed out|No space left|Generic \w+ error|50\d ")
-_CERTAIN = re.compile(r"not found|No such file|Parquet|403|append-only|Invalid data", re.IGNORECASE)
+# delta-rs words an outage as "Failed to parse parquet", so the cause is looked for first.
+_OUTAGE = re.compile(
+    r"status code: (5\d\d|408|429)|error sending request|response body|timed out|ExpiredToken"
+    r"|No space left|quota exceeded"
+)
+_CERTAIN = re.compile(
+    r"not found|No such file|Parquet|403 Forbidden|Permission denied|append-only|Invalid data",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -76,7 +83,8 @@ class DeltaFolder:
 
 
 def _is_certain(error: Exception) -> bool:
-    if _CERTAIN.search(str(error)) and not re.search("request|space left", str(error)):
-        return True
+    if _OUTAGE.search(str(error)):
+        return False
     ours = isinstance(error, DeltaError | ValueError) and not isinstance(error, CommitFailedError)
-    return ours and not _PASSING.search(str(error))
+    from_the_store = re.search(r"Generic \w+ error", str(error))
+    return bool(_CERTAIN.search(str(error))) or (ours and not from_the_store)
