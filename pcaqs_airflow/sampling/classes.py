@@ -34,13 +34,12 @@ class Classes:
     def count(cls, data: pa.Table, columns: tuple[str, ...]) -> Classes:
         hashes, codes = _factorise(hash_rows(data, columns, 0))
         _check_count(columns, len(hashes))
-        example = np.empty(len(hashes), np.int64)
-        example[codes] = np.arange(len(codes))
-        order = np.argsort(hashes)
-        examples = take_rows(data.select(list(columns)), example[order])
+        first_rows = np.searchsorted(np.maximum.accumulate(codes), np.arange(len(hashes)))
+        examples = take_rows(data.select(list(columns)), first_rows)
         values = zip(*(plain(column).to_pylist() for column in examples.columns), strict=True)
         labels = [",".join(map(_label, parts)) for parts in values]
-        return cls(columns, hashes[order], np.bincount(codes)[order], labels)
+        order = np.argsort(hashes)
+        return cls(columns, hashes[order], np.bincount(codes)[order], [labels[i] for i in order])
 
     def __add__(self, other: Classes) -> Classes:
         hashes, first, index = np.unique(
@@ -140,6 +139,7 @@ def _label(value: object) -> str:
 
 
 def _factorise(hashes: Hashes) -> tuple[Hashes, Counts]:
+    """The distinct hashes in order of appearance, and each row's index among them."""
     encoded = pc.dictionary_encode(pa.array(hashes))
     return encoded.dictionary.to_numpy(), encoded.indices.to_numpy().astype(np.int64)
 

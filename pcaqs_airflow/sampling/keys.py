@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +20,10 @@ from pcaqs_airflow.tables.table import Chunk, Table, take_rows
 
 _RECORD = np.dtype([("hash", np.uint64), ("stratum", np.uint32)])
 _SUSPECTS = 64
-_REMEDY = "A key must identify one row: add a column to key, or use group_by for entities."
+_GLANCE_ROWS = 4096
+
+_Suspects = tuple[list[int], pa.Table]
+"""Positions in the table, and the keys at them."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,8 @@ class KeyIndex:
     buckets: Tallies
 
 
-def spill_keys(
-    chunk: Chunk, strata: Counts, rows: int, settings: Settings, shelf: Shelf
-) -> SpillFile:
-    """`strata` numbers the chunk's own strata, and `rows` counts the whole table."""
+def glance_at_keys(chunk: Chunk, hashes: Hashes, settings: Settings) -> None:
+    """Raise for null keys, and for repeats so common that a pilot drawn by key would be no use."""
     for name in settings.key:
         if (missing := is_missing(chunk.data[name])).any():
             row = chunk.start + int(missing.argmax()) + 1
@@ -43,6 +43,14 @@ def spill_keys(
                 f"key column {name!r} is null in row {row:,} of the source. "
                 "Fill it, filter such rows out with where, or choose another key."
             )
+    if len(suspects := _repeated(hashes[:_GLANCE_ROWS].copy())):
+        _raise_if_repeated([_suspect_rows(hashes, suspects, chunk, settings)], settings)
+
+
+def spill_keys(
+    chunk: Chunk, strata: Counts, rows: int, settings: Settings, shelf: Shelf
+) -> SpillFile:
+    """`strata` numbers the chunk's own strata, and `rows` counts the whole table."""
     records = np.empty(len(strata), _RECORD)
     records["hash"] = hash_rows(chunk.data, settings.key, settings.seed)
     records["stratum"] = strata
@@ -62,15 +70,18 @@ def index_keys(
 
     def count(bucket: int) -> tuple[tuple[Counts, Counts], Hashes]:
         hashes, strata = _read(shelf, files, chunks, bucket)
-        hashes.sort()
         counts = np.bincount(strata)
-        repeated = hashes[1:][hashes[1:] == hashes[:-1]][:_SUSPECTS]
-        return (np.flatnonzero(counts), counts[counts > 0]), repeated
+        return (np.flatnonzero(counts), counts[counts > 0]), _repeated(hashes)
 
     buckets = [[bucket] for bucket in range(len(files[0].checksums))]
     tallies, repeated = zip(*engine.map(count, buckets, "Checking keys"), strict=True)
     if len(suspects := np.concatenate(repeated)):
-        _raise_if_repeated(table, suspects, settings, engine)
+
+        def find(chunk: Chunk) -> _Suspects:
+            hashes = hash_rows(chunk.data, settings.key, settings.seed)
+            return _suspect_rows(hashes, suspects, chunk, settings)
+
+        _raise_if_repeated(engine.map(find, table.shards(settings.key), "Checking keys"), settings)
     return KeyIndex(files, Tallies.of(tallies))
 
 
@@ -112,20 +123,26 @@ def _read(
     return np.concatenate([part["hash"] for part in parts]), np.concatenate(strata)
 
 
-def _raise_if_repeated(table: Table, suspects: Hashes, settings: Settings, engine: Engine) -> None:
+def _repeated(hashes: Hashes) -> Hashes:
+    """Some of the hashes that occur more than once. `hashes` is sorted in place."""
+    hashes.sort()
+    return np.unique(hashes[1:][hashes[1:] == hashes[:-1]])[:_SUSPECTS]
+
+
+def _suspect_rows(hashes: Hashes, suspects: Hashes, chunk: Chunk, settings: Settings) -> _Suspects:
+    rows = np.flatnonzero(np.isin(hashes, suspects))[:_GLANCE_ROWS]
+    return (chunk.start + rows).tolist(), take_rows(chunk.data.select(settings.key), rows)
+
+
+def _raise_if_repeated(found: Iterable[_Suspects], settings: Settings) -> None:
     """Equal hashes are nearly always equal keys. Among billions they may not be, so look."""
     first_rows: dict[tuple[object, ...], int] = {}
-    find = partial(_suspect_rows, suspects, settings)
-    for rows, keys in engine.map(find, table.shards(settings.key), "Finding repeats"):
+    for rows, keys in found:
         for row, key in zip(rows, keys.to_pylist(), strict=True):
             first = first_rows.setdefault(tuple(key.values()), row)
             if first != row:
                 raise SourceError(
                     f"key={', '.join(settings.key)} is repeated: rows {first + 1:,} and "
-                    f"{row + 1:,} of the source have the same value. {_REMEDY}"
+                    f"{row + 1:,} of the source have the same value. A key must identify one "
+                    "row: add a column to key, or use group_by for entities."
                 )
-
-
-def _suspect_rows(suspects: Hashes, settings: Settings, chunk: Chunk) -> tuple[list[int], pa.Table]:
-    rows = np.flatnonzero(np.isin(hash_rows(chunk.data, settings.key, settings.seed), suspects))
-    return (chunk.start + rows).tolist(), take_rows(chunk.data, rows)

@@ -20,6 +20,7 @@ from pcaqs_airflow.core.randomness import Hashes, mix, stream, uniforms
 from pcaqs_airflow.engines import Engine, single_threaded_blas
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.sampling.classes import Classes
+from pcaqs_airflow.sampling.keys import glance_at_keys
 from pcaqs_airflow.sampling.profile import profile_columns
 from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.settings.options import MOST_COMPONENTS
@@ -171,7 +172,9 @@ class _Findings:
 def _survey_chunk(reader: _Reader, chunk: Chunk) -> _Findings:
     data, settings = chunk.data, reader.settings
     if settings.keyed:  # So that the cutpoints do not depend on the order of the rows.
-        draws = uniforms(pilot_hashes(data, settings.key, settings.seed))
+        hashes = pilot_hashes(data, settings.key, settings.seed)
+        glance_at_keys(chunk, hashes, settings)
+        draws = uniforms(hashes)
     else:
         draws = stream(settings.seed, "pilot", chunk.index).random(len(data))
     sampled = take_rows(data, np.flatnonzero(draws < reader.pilot_rate))

@@ -38,10 +38,19 @@ def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         held.append(table)
         rows, size = rows + len(table), size + table.get_total_buffer_size()
         if rows >= _ROW_GROUP_ROWS or size >= _ROW_GROUP_BYTES:
-            yield pa.concat_tables(held)
+            yield from _joined(held)
             held, rows, size = [], 0, 0
     if held:
-        yield pa.concat_tables(held)
+        yield from _joined(held)
+
+
+def _joined(tables: list[pa.Table]) -> list[pa.Table]:
+    """One row group, unless the pieces' categories together overflow their index type."""
+    joined = pa.concat_tables(tables)
+    try:
+        return [joined.unify_dictionaries()]
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return [pa.Table.from_batches([batch]) for batch in joined.to_batches()]
 
 
 class _HashedFile(io.RawIOBase):

@@ -31,10 +31,10 @@ def rows_of(frame: Any, columns: list[str], rows: NDArray[np.int64], added: pa.T
     places = [place for place, name in enumerate(_names(frame)) if name in wanted]
     extras = {name: added[name].to_numpy() for name in added.schema.names}
     if isinstance(frame, pa.Table | pa.RecordBatch):
-        taken = take_rows(frame.select(places), rows)
+        taken = take_rows(pa.table(frame.select(places)), rows)
         for name, values in extras.items():
             taken = taken.append_column(name, pa.array(values))
-        return taken
+        return taken if isinstance(frame, pa.Table) else taken.to_batches()[0]
     if _is_pandas(frame, "DataFrame"):
         return frame.take(rows).take(places, axis=1).assign(**extras)
     if _is_pandas(frame, "Series"):

@@ -75,23 +75,29 @@ def regroup(pieces: Iterable[pa.Table], sizes: Iterable[int]) -> Iterator[pa.Tab
 
 
 def take_rows(data: pa.Table, rows: NDArray[np.integer]) -> pa.Table:
-    try:
-        return data.take(rows)
-    except pa.ArrowNotImplementedError:
-        return data.from_arrays(
-            [_take(column, rows) for column in data.columns], schema=data.schema
-        )
+    """`rows` must be in order.
+
+    Arrow's own `take` first joins a table's pieces, which copies all their text and can fail on
+    dictionaries that differ.
+    """
+    taken, start = [], 0
+    for batch in data.to_batches():
+        first, last = np.searchsorted(rows, [start, start + len(batch)])
+        if last > first:
+            some = pa.array(rows[first:last] - start)
+            columns = [_take(column, some) for column in batch.columns]
+            taken.append(pa.RecordBatch.from_arrays(columns, schema=data.schema))
+        start += len(batch)
+    return pa.Table.from_batches(taken, data.schema)
 
 
-def _take(column: pa.ChunkedArray, rows: NDArray[np.integer]) -> pa.ChunkedArray:
-    """Arrow has no `take` for view types, at the top level or nested."""
-    if column.type in (pa.string_view(), pa.binary_view()):
-        return column.cast(pa.large_binary()).take(rows).cast(column.type)
+def _take(column: pa.Array, rows: pa.Array) -> pa.Array:
     try:
         return column.take(rows)
-    except pa.ArrowNotImplementedError:
-        whole = pa.chunked_array(column).combine_chunks()
-        return pa.concat_arrays([whole[:0], *(whole[row : row + 1] for row in rows)])
+    except pa.ArrowNotImplementedError:  # Arrow has no `take` for views, nested or not.
+        if column.type in (pa.string_view(), pa.binary_view()):
+            return column.cast(pa.large_binary()).take(rows).cast(column.type)
+        return pa.concat_arrays([column[row : row + 1] for row in rows.to_pylist()])
 
 
 @dataclass(frozen=True)

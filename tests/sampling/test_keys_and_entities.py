@@ -54,6 +54,12 @@ def test_repeated_and_null_keys_are_errors():
         sample(frame, 0.1, **KEYED)
 
 
+def test_a_key_with_few_values_is_an_error_before_it_spoils_the_pilot(monkeypatch):
+    monkeypatch.setattr("pcaqs_airflow.sampling.survey._PILOT_ROWS", 100)
+    with pytest.raises(SourceError, match="rows 1 and 3 of the source"):
+        sample(isotropic(2000).assign(id=[0, 1] * 1000), 0.1, **KEYED)
+
+
 def test_a_key_may_span_columns():
     frame = isotropic(900).assign(a=np.arange(900) % 30, b=np.arange(900) // 30)
     assert len(sample(frame, 0.1, selection="random", key=["a", "b"])) == 90

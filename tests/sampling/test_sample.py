@@ -52,6 +52,7 @@ def test_arrow_values_and_types_are_the_sources():
     )
     kept = sample(table, rate=0.2)
     assert kept.equals(table.take(kept["id"]))
+    assert sample(table.to_batches()[0], rate=0.2).equals(kept.to_batches()[0])
     assert kept["big"].null_count == kept["flag"].null_count == 20
 
 

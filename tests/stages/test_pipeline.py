@@ -3,6 +3,8 @@ import json
 import os
 import shutil
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -86,6 +88,23 @@ def test_rows_do_not_depend_on_workers_or_retries(options, settings, small_chunk
     assert published_ids(options) == first == sorted(first)
 
 
+@pytest.mark.parametrize("files", [3, 40])
+def test_categoricals_whose_files_have_different_categories(options, tmp_path, files):
+    (tmp_path / "parts").mkdir()
+    for file in range(files):
+        frame = mixed_table(200, file, first_id=200 * file).to_pandas()
+        frame["shop"] = pd.Categorical([f"shop {file}-{row % 100}" for row in range(200)])
+        frame.to_parquet(tmp_path / "parts" / f"{file}.parquet")
+
+    pcaqs_airflow.run(**options | {"source": tmp_path / "parts", "rate": 0.9})
+
+    kept = pq.read_table(options["destination"])
+    assert kept["shop"].to_pylist() == [
+        f"shop {i // 200}-{i % 100}" for i in published_ids(options)
+    ]
+    assert kept["shop"].type == pq.read_schema(tmp_path / "parts/0.parquet").field("shop").type
+
+
 def test_an_excluded_column_reaches_no_file(options, tmp_path):
     frame = mixed_table(500).to_pandas().assign(surname=["Lovelace", "Hopper"] * 250)
     frame.to_parquet(tmp_path / "people.parquet")
@@ -127,7 +146,7 @@ def test_a_biased_sample_is_refused_and_the_old_one_stays(options, monkeypatch):
     before = options["destination"].read_bytes()
     monkeypatch.setattr(
         "pcaqs_airflow.sampling.select.balanced_rows",
-        lambda features, strata, size, *_: features.numbers[0].argsort()[:size],
+        lambda features, strata, size, *_: np.sort(features.numbers[0].argsort()[:size]),
     )
     job = open_job(**options)
 

@@ -56,7 +56,7 @@ class TextReader:
         types = given.pop("types", {})
         found = self._sniff(file, given)
         if titles := self._padded_titles(file, found, options):
-            found = self._sniff(file, {**given, "skip": titles})
+            found = self._sniff(file, {**given, "skip": titles, "delim": found["Delimiter"]})
         if "delim" not in options and self._has_spaced_commas(file, found, options):
             found["Delimiter"] = ", "
         names = [column["name"] for column in found["Columns"]]
