@@ -28,6 +28,10 @@ class ArtifactError(PcaqsError):
     """A file of the run is missing, damaged or out of date."""
 
 
+class AccessError(PcaqsError, PermissionError):
+    """A store refuses to read or write a path."""
+
+
 class MissingExtraError(PcaqsError):
     """An optional back end is not installed."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -21,7 +22,8 @@ def run_stage(job: Job, stage: str) -> dict[str, Any]:
         with in_use(job.engine):
             return function(job)
     except PcaqsError:
-        job.run.mark_failed()
+        with suppress(Exception):  # A workdir that cannot be written must not hide the cause.
+            job.run.mark_failed()
         raise
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from threading import Lock
@@ -126,7 +126,8 @@ class ParquetShard:
         for index, data in enumerate(regroup(pieces, self.sizes), start=self.first_index):
             # Kernels pay for each piece of a column, and tiny files give thousands.
             if data.num_columns and data.column(0).num_chunks > FILES_FETCHED_TOGETHER:
-                data = data.combine_chunks()
+                with suppress(pa.ArrowInvalid):  # The files' categories overflow a narrow index.
+                    data = data.combine_chunks()
             yield Chunk(index, start, data)
             start += len(data)
 
@@ -240,14 +241,15 @@ def open_parquet(
     int96_unit: str = "ns",
 ) -> Iterator[pq.ParquetFile]:
     """Open a file. `streamed` holds a page of each column in memory, and not a row group."""
-    if content is not None:
-        source = pa.BufferReader(content)
-    elif location.is_local:
-        source = pa.OSFile(location.path)
-    else:
-        source = location.fs.open(location.path, "rb", cache_type="none", size=size)
+    with location.faults_sorted("read"):
+        if content is not None:
+            source = pa.BufferReader(content)
+        elif location.is_local:
+            source = pa.OSFile(location.path)
+        else:
+            source = location.fs.open(location.path, "rb", cache_type="none", size=size)
     try:
-        with source:
+        with location.faults_sorted("read"), source:
             footer = footer or pq.read_metadata(source)
             buffer = _ALL_STREAM_BUFFERS_BYTES // max(footer.num_columns, 1)
             yield pq.ParquetFile(

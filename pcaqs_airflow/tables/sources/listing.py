@@ -53,10 +53,8 @@ class FileSet:
 
     def files(self) -> Files:
         """The data files, in order of path."""
-        try:
+        with self.base.faults_sorted("list"):
             found = dict(self._walk(self.base.path)) if self.base.is_local else self._remote()
-        except PermissionError as error:
-            raise SourceError(f"{self} may not be read ({error}). Grant access.") from None
         files = {
             path: info
             for path, info in sorted(found.items())

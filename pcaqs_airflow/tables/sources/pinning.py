@@ -198,21 +198,18 @@ class Footers:
 def _read_footers(root: Location, files: list[PinnedFile]) -> list[_Footer]:
     footers = []
     for file, content in zip(files, fetch_small(root, files), strict=True):
-        try:
-            with open_parquet(root.at(file.path), size=file.size, content=content) as parquet:
-                groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
-                weights = [
-                    (group.total_byte_size / group.num_rows, index)
-                    for index, group in enumerate(groups)
-                    if group.num_rows
-                ]
-                leaves = zip(parquet.reader.column_paths, parquet.schema, strict=True)
-                int96 = [path[0] for path, leaf in leaves if leaf.physical_type == "INT96"]
-                pinned = replace(file, row_groups=[group.num_rows for group in groups])
-                heaviest = max(weights, default=(0, 0))
-                footers.append(_Footer(pinned, parquet.schema_arrow, heaviest, int96))
-        except PermissionError:
-            raise SourceError(f"{root.at(file.path)} may not be read. Grant access.") from None
+        with open_parquet(root.at(file.path), size=file.size, content=content) as parquet:
+            groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
+            weights = [
+                (group.total_byte_size / group.num_rows, index)
+                for index, group in enumerate(groups)
+                if group.num_rows
+            ]
+            leaves = zip(parquet.reader.column_paths, parquet.schema, strict=True)
+            int96 = [path[0] for path, leaf in leaves if leaf.physical_type == "INT96"]
+            pinned = replace(file, row_groups=[group.num_rows for group in groups])
+            heaviest = max(weights, default=(0, 0))
+            footers.append(_Footer(pinned, parquet.schema_arrow, heaviest, int96))
     return footers
 
 

@@ -1,0 +1,1 @@
+from tests.servers import postgres, postgres_server  # noqa: F401
