@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import tempfile
 from contextlib import closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 from threading import Lock
 
 import pyarrow as pa
@@ -16,6 +18,7 @@ from pcaqs_airflow.tables.address import Address
 from pcaqs_airflow.tables.sinks import conversion
 from pcaqs_airflow.tables.sinks.base import Occupant, ShouldWrite, StagedSample
 from pcaqs_airflow.tables.sinks.loading import loaded
+from pcaqs_airflow.tables.sinks.local_file import LocalFile
 from pcaqs_airflow.tables.sinks.sql_table import (
     STAGING,
     Existing,
@@ -42,6 +45,7 @@ class DuckDBSink:
     single_file = False
 
     def check(self, schema: pa.Schema) -> None:
+        LocalFile(self.place.file).check_folder()
         with duckdb.errors_as(DestinationError, f"write {self.place}"):
             _sql_types(schema)
 
@@ -57,7 +61,8 @@ class DuckDBSink:
 
     def publish(self, sample: StagedSample, should_write: ShouldWrite) -> None:
         schema = _stored(sample.schema)
-        self.place.file.parent.mkdir(parents=True, exist_ok=True)
+        if not self.place.file.exists():
+            _create_database(LocalFile(self.place.file))
         with (
             duckdb.errors_as(DestinationError, f"write {self.place}"),
             _ONE_WRITER,
@@ -96,6 +101,18 @@ class DuckDBSink:
             raise DestinationError(f"{self.place} is a view. Name a table.")
         types = {name: kind for name, kind, _ in columns}
         return Existing(comments[0][0], types, {name for name, _, default in columns if default})
+
+
+def _create_database(target: LocalFile) -> None:
+    """DuckDB would create it in place, and refuses for good a file that it left half made."""
+    with target.locked(), tempfile.TemporaryDirectory() as folder:
+        if target.path.exists():
+            return
+        empty = Path(folder, "empty.db")
+        duckdb.connect(str(empty)).close()
+        Path(f"{target.path}.wal").unlink(missing_ok=True)  # That of a database since deleted.
+        with target.replaced() as file:
+            file.write(empty.read_bytes())
 
 
 def _database(connection: duckdb.Connection) -> str:
