@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import logging
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
-from pcaqs_airflow.artifacts.run_folder import MARKER
+from pcaqs_airflow.artifacts.run_folder import MARKER, PUBLISHED
 from pcaqs_airflow.errors import PcaqsError
 from pcaqs_airflow.history.runs import Run, last_publication, list_runs
 from pcaqs_airflow.settings import HIDDEN, STAGES, Settings
 from pcaqs_airflow.stages.artifacts import EXTRACT, WRITTEN
-from pcaqs_airflow.storage import Connections, Location
+from pcaqs_airflow.storage import PARTIAL, Connections, Location
 from pcaqs_airflow.tables.sinks import open_sink
 
 log = logging.getLogger(__name__)
 
-_OURS = re.compile(rf"({'|'.join(STAGES)})/({WRITTEN})|(.*/)?\.[^/]*\.[0-9a-f]{{32}}\.partial")
+_OURS = re.compile(rf"({'|'.join(STAGES)})/({WRITTEN})|(.*/)?\.[^/]*\.{PARTIAL}")
 
 
 @dataclass
@@ -45,8 +47,9 @@ def prune(
     runs, pruned = list_runs(workdir, job), Pruned()
     cutoff = datetime.now(UTC) - timedelta(hours=idle_hours)
     for name in dict.fromkeys(run.job for run in runs):
-        published, room = _published_runs(workdir, name, connections), keep
-        for run in (run for run in runs if run.job == name):
+        own_runs = [run for run in runs if run.job == name]
+        published, room = _published_runs(workdir, own_runs, connections), keep
+        for run in own_runs:
             if run.status == "unfinished" and run.touched_at > cutoff:
                 continue
             if run.folder.marker() != run.marker:  # It was cleared a moment ago.
@@ -61,22 +64,43 @@ def prune(
                 if not dry_run:
                     extract.remove()
             room -= 1
+    if workdir.is_local and not dry_run:
+        _remove_half_written_notes(workdir, job, cutoff)
     pruned.kept = len(runs) - len(pruned.deleted)
     return pruned
 
 
-def _published_runs(workdir: Location, job: str, connections: Connections) -> set[str]:
+def _published_runs(workdir: Location, runs: list[Run], connections: Connections) -> set[str]:
     """The workdir's note can lag behind a commit, so the destination is asked too if it can be."""
-    noted = last_publication(workdir, job)
-    if not noted:
-        return set()
-    occupant = None
-    if HIDDEN not in noted["destination"]:
+    noted = last_publication(workdir, runs[0].job)
+    published = {noted["run"]} if noted else set()
+    may_have_committed = (run for run in runs if run.facts.get("passed"))
+    destinations = (
+        {noted["destination"]}
+        if noted
+        else {run.manifests["validate"].options.get("destination") for run in may_have_committed}
+    )
+    for destination in destinations:
+        if not destination or HIDDEN in destination:
+            continue
         try:
-            occupant = open_sink(Settings(destination=noted["destination"]), connections).occupant()
+            occupant = open_sink(Settings(destination=destination), connections).occupant()
         except PcaqsError as error:
             log.warning("Going by the workdir's note of what is published: %s", error)
-    return {noted["run"], *([occupant.stamp.run] if occupant and occupant.stamp else [])}
+            continue
+        if occupant and occupant.stamp:
+            published.add(occupant.stamp.run)
+    return published
+
+
+def _remove_half_written_notes(workdir: Location, job: str | None, cutoff: datetime) -> None:
+    """A kill can leave these outside any run."""
+    for pattern in (f".{PUBLISHED}.{PARTIAL}", f"*/.{MARKER}.{PARTIAL}"):
+        for path in Path(workdir.path).glob(f"{job or '*'}/{pattern}"):
+            with suppress(OSError):  # It was renamed meanwhile, or its folder holds more.
+                if path.stat().st_mtime < cutoff.timestamp():
+                    path.unlink()
+                    path.parent.rmdir()
 
 
 def _delete(run: Run) -> None:
