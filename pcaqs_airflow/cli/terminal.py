@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pcaqs_airflow.errors import GateRefusedError, PcaqsError
+from pcaqs_airflow.provider.watchdog import exit_if_stuck_after
 from pcaqs_airflow.redaction import redact
 
 if TYPE_CHECKING:
@@ -31,7 +32,11 @@ def session(as_json: bool, quiet: bool) -> Iterator[Progress | None]:
     try:
         # Libraries, Airflow among them, log to standard output.
         with redirect_stdout(sys.stderr), ExitStack() as stack:
+            stack.enter_context(exit_if_stuck_after([signal.SIGTERM, signal.SIGINT]))
             yield _progress_bar(stack) if sys.stderr.isatty() and not quiet else None
+    except KeyboardInterrupt:
+        click.echo("Interrupted.", err=True)
+        sys.exit(128 + signal.SIGINT)
     except Exception as error:
         if os.environ.get("PCAQS_DEBUG"):
             raise
