@@ -8,6 +8,7 @@ import textwrap
 import traceback
 import uuid
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -81,6 +82,10 @@ def _serve(pipe, environment):
     with Path(environment["AIRFLOW_HOME"], "runner.log").open("a+") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
+        from airflow.sdk.execution_time import supervisor
+
+        # Airflow 3.1 builds this anew for each task, which takes far longer than the task.
+        supervisor.in_process_api_server = cache(supervisor.in_process_api_server)
         while True:
             file, dag_id, variables, arguments = pipe.recv()
             log.truncate(0)
