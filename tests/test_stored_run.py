@@ -1,0 +1,66 @@
+"""Every release opens the runs that earlier ones stored. If this fails, mend the code."""
+
+import json
+
+import pyarrow.parquet as pq
+import pytest
+
+from pcaqs_airflow.artifacts.run_folder import FORMAT_VERSION
+from pcaqs_airflow.history.rollback import rollback
+from pcaqs_airflow.history.runs import last_publication, list_runs
+from pcaqs_airflow.settings import STAGES, Settings
+from pcaqs_airflow.stages import Job, artifacts, run_job, run_stage
+from pcaqs_airflow.storage import locate
+from tests.faults.targets import S3Connections
+from tests.fixtures.stored_run import BUCKET, FOLDER, OPTIONS, RUN, restore
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="format {}".format)
+def connections(request, s3_endpoint):
+    connections = S3Connections(s3_endpoint)
+    fs = connections.filesystem()
+    fs.mkdir(BUCKET)
+    restore(FOLDER / f"run-format-{request.param}.tar.xz", fs)
+    yield connections
+    fs.rm(BUCKET, recursive=True)
+
+
+def rows_at(option, connections):
+    with locate(OPTIONS[option], connections).open() as file:
+        return pq.read_table(file)
+
+
+def test_history_lists_it_and_its_files_are_intact(connections):
+    workdir = locate(OPTIONS["workdir"], connections)
+    (run,) = list_runs(workdir)
+    assert (run.folder.name, run.status, run.summary()["rows"]) == (RUN, "published", 50)
+    assert last_publication(workdir, run.job)["run"] == RUN
+    assert tuple(run.manifests) == STAGES
+    for stage, manifest in run.manifests.items():
+        for stored in manifest.files:
+            run.folder.shelf(stage).verified(stored)
+
+
+@pytest.mark.parametrize("first", STAGES[1:])
+def test_later_stages_run_on_it(connections, first):
+    """As when the package is upgraded between two tasks."""
+    for place in range(STAGES.index(first), len(STAGES)):
+        job = Job.open({"workdir": OPTIONS["workdir"]}, RUN, connections, after=STAGES[place - 1])
+        result = run_stage(job, STAGES[place])
+    sample = rows_at("destination", connections)
+    assert result["published"] and len(sample) == 50
+    assert sample.equals(rows_at("source", connections).take(sample["id"]))
+
+
+def test_it_is_the_next_runs_baseline_and_can_be_restored(connections):
+    stored = rows_at("destination", connections)
+    changes = {"seed": 1, "reuse": True, "as_of": "2030-01-02T00:00:00+00:00"}
+    run_job(job := Job.open({**OPTIONS, **changes}, "job/next", connections))
+    fit = job.run.manifest("fit_pca")
+    assert fit.facts["reused"] and fit.file(artifacts.REUSED_GRID)
+    drift = json.loads((job.run.shelf("validate").folder / "report.json").read_bytes())["drift"]
+    assert drift["baseline_run"] == RUN and drift["status"] != "unavailable"
+    assert not rows_at("destination", connections).equals(stored)
+
+    rollback(Settings.parse({n: OPTIONS[n] for n in ("workdir", "destination")}), None, connections)
+    assert rows_at("destination", connections).equals(stored)
