@@ -3,16 +3,20 @@
 import gc
 import re
 from collections import Counter
+from dataclasses import replace
+from itertools import count
 
 import pytest
 import s3fs
 
 from pcaqs_airflow import storage
+from pcaqs_airflow.artifacts import Shelf
 from pcaqs_airflow.errors import PcaqsError
 from pcaqs_airflow.settings import STAGES, Settings
 from pcaqs_airflow.stages import Job, run_job, run_stage
 from pcaqs_airflow.storage import locate
 from pcaqs_airflow.tables.sinks import open_sink
+from pcaqs_airflow.tables.systems.faults import PassingError
 from tests.faults.kills import options_for, write_source
 from tests.faults.proxy import S3Proxy, serving
 from tests.faults.targets import S3Connections, Target
@@ -147,6 +151,38 @@ def test_delta_sorts_the_faults_of_its_own_client(
     proxy.mend()
     sink.publish(staged, always)
     assert sink.occupant().stamp == staged.stamp
+
+
+def test_a_workdir_outage_while_delta_loads_is_passing(s3, proxy, connections, tmp_path):
+    staged = Bench(tmp_path).stage({"x": [1]})
+    staged = replace(staged, shelf=Shelf(locate(f"{s3.url}/parts", connections)))
+    proxy.choose_fault = lambda method, path: "reset"
+    with pytest.raises(PassingError, match=r"0\.parquet"):
+        open_sink(Settings(destination=f"delta://{tmp_path}/t"), connections).publish(
+            staged, always
+        )
+
+
+@pytest.mark.parametrize("fault", ["InternalError", "reset", "cut short"])
+def test_an_outage_under_duckdbs_reader_is_not_a_damaged_file(
+    s3, proxy, connections, options, fault
+):
+    lines = "".join(f"{number},{number % 7 / 3}\n" for number in range(500))
+    s3.fs.pipe_file(f"{s3.bucket}/text.csv", f"a,b\n{lines}".encode())
+    job = Job.open({**options, "source": f"{s3.url}/text.csv"}, "job/run", connections)
+    for allowed in range(20):
+        reads = count()
+        proxy.choose_fault = lambda method, path, reads=reads, allowed=allowed: (
+            fault if method == "GET" and path.endswith(".csv") and next(reads) >= allowed else None
+        )
+        try:
+            result = run_stage(job, "fit_pca")
+            break
+        except PcaqsError:
+            raise
+        except Exception:
+            continue
+    assert allowed and result["source_rows"] == 500
 
 
 def test_a_destination_replaced_while_it_is_read_is_read_again(s3, proxy, connections, tmp_path):

@@ -36,8 +36,10 @@ def running(source, folder, *options):
 
 def stops_quietly(process, number, folder):
     process.send_signal(number)
-    assert process.wait(30) == 128 + number
-    assert "Traceback" not in process.stderr.read()
+    code, said = process.wait(30), process.stderr.read()
+    # ADBC takes Ctrl-C for itself, and cancels the query.
+    assert code == (1 if "canceling statement" in said else 128 + number), said
+    assert "Traceback" not in said
     assert not (folder / "out.parquet").exists()
     with pytest.raises(ProcessLookupError):
         os.killpg(process.pid, 0)

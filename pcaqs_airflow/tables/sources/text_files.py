@@ -5,9 +5,10 @@ from __future__ import annotations
 import glob
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any
 
 import pyarrow as pa
@@ -47,8 +48,9 @@ class TextReader:
     def __init__(self, connection: duckdb.Connection, root: Location) -> None:
         self._connection = connection
         self._root = root
+        self._store = _Store(root)
         if not root.is_local:
-            connection.register_filesystem(_Store(root))
+            connection.register_filesystem(self._store)
 
     def csv(self, file: PinnedFile, options: Mapping[str, Any]) -> TextFile:
         """Every column is text, unless the user gave it a type."""
@@ -119,9 +121,16 @@ class TextReader:
             return glob.escape(file.path)
         return f"{_Store.protocol}://{file.path.encode().hex()}.{file.path.rpartition('.')[2][-3:]}"
 
-    def _reading(self, *files: PinnedFile) -> AbstractContextManager[None]:
+    @contextmanager
+    def _reading(self, *files: PinnedFile) -> Iterator[None]:
         place = self._root.at(files[0].path) if len(files) == 1 else self._root
-        return translated(SourceError, f"read {place}", duckdb.is_certain, reword=_without_rows)
+        try:
+            with translated(SourceError, f"read {place}", duckdb.is_certain, reword=_without_rows):
+                yield
+        except SourceError:
+            if self._store.faults:
+                raise self._store.faults[0] from None
+            raise
 
     def _check_dialect(
         self,
@@ -262,15 +271,30 @@ class _Store(AbstractFileSystem):
     def __init__(self, root: Location) -> None:
         super().__init__()
         self._root = root
+        self.faults: list[Exception] = []
+
+    def _noting_faults(self, path: str, call: Callable[..., Any], *arguments: Any) -> Any:
+        """DuckDB turns an outage of the store into an error that looks like a malformed file."""
+        try:
+            with self._location(path).faults_sorted("read"):
+                return call(*arguments)
+        except FileNotFoundError:
+            raise
+        except Exception as error:
+            self.faults.append(error)
+            raise
 
     def _location(self, path: str) -> Location:
         return self._root.at(bytes.fromhex(self._strip_protocol(path).partition(".")[0]).decode())
 
     def info(self, path: str, **_: Any) -> dict[str, Any]:
-        return {**self._root.fs.info(self._location(path).path), "name": self._strip_protocol(path)}
+        info = self._noting_faults(path, self._root.fs.info, self._location(path).path)
+        return {**info, "name": self._strip_protocol(path)}
 
     def modified(self, path: str) -> Any:
-        return self._root.fs.modified(self._location(path).path)
+        return self._noting_faults(path, self._root.fs.modified, self._location(path).path)
 
     def _open(self, path: str, *_: Any, **__: Any) -> IO[bytes]:
-        return self._location(path).open()
+        file = self._noting_faults(path, self._location(path).open)
+        file.read = partial(self._noting_faults, path, file.read)
+        return file

@@ -24,7 +24,8 @@ _OUTAGE = re.compile(
     r"|No space left|quota exceeded"
 )
 _CERTAIN = re.compile(
-    r"not found|No such file|Parquet|403 Forbidden|Permission denied|append-only|Invalid data",
+    r"not found|No such file|(?<!\.)Parquet|403 Forbidden|Permission denied|append-only"
+    r"|Invalid data",
     re.IGNORECASE,
 )
 
