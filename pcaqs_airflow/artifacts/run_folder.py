@@ -22,9 +22,9 @@ PUBLISHED = "published.json"
 MARKER = "pcaqs-run.json"
 
 
-def folder_name(*parts: object) -> str:
+def folder_name(*parts: object, label: str | None = None) -> str:
     """A readable name that is safe in any store, and differs whenever the parts differ."""
-    readable = re.sub(r"[^A-Za-z0-9_-]+", "-", "-".join(map(str, parts))).strip("-_")
+    readable = re.sub(r"[^A-Za-z0-9_-]+", "-", label or "-".join(map(str, parts))).strip("-_")
     return f"{readable[-60:].lstrip('-_') or 'run'}-{_digest(list(map(str, parts)))[:10]}"
 
 

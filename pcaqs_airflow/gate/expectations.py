@@ -66,7 +66,7 @@ class ExpectSampleSchemaToMatchSource(SampleExpectation):
     def judge(self, evidence: Evidence) -> Outcome:
         found = evidence.examination
         problems = schema_problems(found.reference.schema, found.schema, self.exact)
-        return Outcome(len(found.schema), problems[:MOST_REASONS])
+        return Outcome(len(found.schema), _first_few(problems))
 
 
 class ExpectSampleRowCountToBeBetween(SampleExpectation):
@@ -208,6 +208,11 @@ class ExpectSourceNotToHaveDrifted(SampleExpectation):
             profile_of(evidence.examination.reference),
             self.max_drift,
         )
-        reasons = [] if self.accept_drift else drift.problems[:MOST_REASONS]
+        reasons = [] if self.accept_drift else _first_few(drift.problems)
         reasons[:1] = [f"{reason} {self._REMEDY}" for reason in reasons[:1]]
         return Outcome(len(drift.problems), reasons, {"summary": drift.summary})
+
+
+def _first_few(problems: list[str]) -> list[str]:
+    more = len(problems) - MOST_REASONS
+    return problems if more <= 1 else [*problems[:MOST_REASONS], f"{more:,} more are like these."]

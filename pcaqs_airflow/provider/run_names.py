@@ -31,9 +31,7 @@ def belongs_to(name: str, dag_id: str, run_id: str) -> bool:
 
 
 def _run_folder(dag_id: str, run_id: str) -> str:
-    """It reads as the run's id, but its digest tells apart the DAGs that share that id."""
-    readable = folder_name(run_id).rpartition("-")[0]
-    return f"{readable}-{folder_name(dag_id, run_id).rpartition('-')[2]}"
+    return folder_name(dag_id, run_id, label=run_id)
 
 
 def _was_judged(run: RunFolder) -> bool:
