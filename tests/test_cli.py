@@ -55,6 +55,12 @@ def test_the_command_line_wins_over_the_config_file(tmp_path):
     )
 
 
+def test_a_template_in_the_config_file_needs_a_value(tmp_path):
+    (tmp_path / "job.yaml").write_text("destination: '{{ ds }}.parquet'\nrate: 0.1")
+    assert "destination is a template" in pcaqs("run source.parquet --config job.yaml").stderr
+    assert pcaqs("run source.parquet out.parquet --config job.yaml").exit_code == 0
+
+
 def test_validate_judges_a_sample_from_any_tool(tmp_path):
     source = mixed_table(1000)
     source.to_pandas().sample(300, random_state=0).to_parquet("honest.parquet", index=False)

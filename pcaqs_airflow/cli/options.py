@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import click
 
+from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.settings import OPTIONS, Settings, parsers
 from pcaqs_airflow.settings.files import load_settings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 _ARGUMENTS = ("source", "destination")
+_TEMPLATE = re.compile(r"\{\{.*\}\}|\{%.*%\}")
 
 
 def setting_options(names: Collection[str]) -> Callable[[Command], Command]:
@@ -43,7 +46,14 @@ def gather(given: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
     filed = load_settings(config) if config else {}
     if typed.keys() & {"rate", "rows"}:
         filed |= {"rate": None, "rows": None}
-    return {name: value for name, value in filed.items() if name in names} | typed
+    filed = {name: value for name, value in filed.items() if name in names and name not in typed}
+    for name, value in filed.items():
+        if _TEMPLATE.search(str(value)):
+            raise SettingsError(
+                f"In {config}, {name} is a template, which only Airflow renders. "
+                "Give its value on the command line."
+            )
+    return filed | typed
 
 
 def _click_option(name: str) -> Callable[[Command], Command]:
