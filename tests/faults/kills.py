@@ -1,5 +1,7 @@
 """Kill runs at random moments, and check what a reader, a retry and a rerun then find."""
 
+import os
+import signal
 import time
 from collections import Counter
 from contextlib import suppress
@@ -13,7 +15,7 @@ import pyarrow.parquet as pq
 
 from pcaqs_airflow.history.prune import prune
 from pcaqs_airflow.settings import STAGES
-from pcaqs_airflow.stages import Job, run_job, run_stage
+from pcaqs_airflow.stages import Job, publish, run_job, run_stage
 from pcaqs_airflow.storage import locate
 from tests.faults.children import child, in_child
 from tests.faults.targets import Target
@@ -88,6 +90,8 @@ class Campaign:
             self._trial(trial, stages[self.tally["kills"] % len(stages)] if trial else None)
             if self.tally["kills"] == kills:
                 break
+        for number in (signal.SIGKILL, signal.SIGCONT):
+            self._contest(number)
         assert in_child(self._source_state) == source, "The source was touched."
         in_child(self._check_pruning)
         return self.tally
@@ -144,6 +148,44 @@ class Campaign:
             assert result["published"]
         assert rows_in(self.target, self.table) == new, f"The {recovery} gave other rows."
         return "new" if rows == new else "old" if rows else "no table yet"
+
+    def _contest(self, number):
+        """An older run halts between its decision and its commit, holding whatever lock there is.
+
+        A newer one starts, and the older is then killed or let go. Either way the newer wins.
+        """
+        connections, seed = self.target.connections, SEEDS[self.held == SEEDS[0]]
+        older, newer = (
+            {**options_for(self.target, self.table, its_seed), "as_of": datetime.now(UTC)}
+            for its_seed in (self.held, seed)
+        )
+
+        def hold(send):
+            check = publish.check_may_replace
+
+            def halt_once(*arguments):
+                publish.check_may_replace = check
+                send("holding")
+                os.kill(os.getpid(), signal.SIGSTOP)
+
+            publish.check_may_replace = halt_once
+            send(run_job(Job.open(older, f"{self.table}/older{number}", connections)))
+
+        def overtake(send):
+            send(run_job(Job.open(newer, f"{self.table}/newer{number}", connections)))
+
+        with child(hold) as (holder, from_holder):
+            from_holder()
+            os.waitid(os.P_PID, holder.pid, os.WSTOPPED)
+            with child(overtake) as (rival, from_rival):
+                rival.join(1.5 * sum(self.seconds.values()))  # It ends, or waits for the lock.
+                os.kill(holder.pid, number)
+                if number == signal.SIGCONT:
+                    from_holder()
+                assert from_rival()["published"]
+        assert in_child(rows_in, self.target, self.table) == self.expected[seed], "The older won."
+        self.held = seed
+        self.tally["contests"] += 1
 
     def _source_state(self):
         source = locate(f"{self.target.root}/source", self.target.connections)
