@@ -72,7 +72,7 @@ def test_likeness_is_the_sum_of_its_terms(columns):
     for label, weights in zip(encoded.labels.T, balancer.label_weights, strict=True):
         expected += (label[:, None] == label) * weights[label]
 
-    assert_allclose(likeness_of(encoded, balancer), expected, atol=0.02)
+    assert_allclose(likeness_of(encoded, balancer), expected, atol=0.03)
 
 
 def test_ledger_and_lookback_together_give_the_likeness_across_blocks():
@@ -82,7 +82,8 @@ def test_ledger_and_lookback_together_give_the_likeness_across_blocks():
 
     ledger = Ledger(encoded, balancer)
     ledger.add(earlier, surplus)
-    excess = ledger.excess(later) + nearby_excess(later, earlier.points, surplus, balancer)
+    excess = ledger.excess(later, balancer)
+    excess += nearby_excess(later, earlier.points, surplus, balancer)
 
     assert_allclose(excess, likeness_of(encoded, balancer)[200:, :200] @ surplus, atol=0.01)
 

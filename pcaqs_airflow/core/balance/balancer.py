@@ -18,11 +18,12 @@ FARTHEST = 1e3  # In median distances. Beyond it, float32 cannot tell neighbours
 # Each term of the objective is scaled so that a random split scores about 1 on it, and is then
 # multiplied by its priority. The terms compete: raising one lowers the others' gains.
 _ENERGY_PRIORITY = 1.0
-_GAUSSIAN_PRIORITY = 6.0
-_MEAN_PRIORITY = 1.7
-_COVARIANCE_PRIORITY = 0.4
-_RANK_PRIORITY = 0.18
-_LABEL_PRIORITY = 1.0
+_GAUSSIAN_PRIORITY = 12.0
+_MEAN_PRIORITY = 2.6
+_COVARIANCE_PRIORITY = 1.1
+_RANK_PRIORITY = 0.125
+_LABEL_PRIORITY = 1.4
+_RELAXATION = 0.22  # What a relaxed balancer keeps of the smooth terms.
 
 _CODES = 256
 _FIT_VALUES = 2**19  # Enough to place quantiles and scales; labels use the whole pilot.
@@ -72,6 +73,18 @@ class Balancer:
         columns = len(self.centre) + len(self.label_weights)
         return table_effort(self.table_rows, max(columns, LEADING))
 
+    def relaxed(self) -> Balancer:
+        """The balancer with less weight on its smooth terms.
+
+        They make every swap costly, and so freeze a search early, yet a few swaps can meet them.
+        """
+        return replace(
+            self,
+            gaussian_weight=self.gaussian_weight * _RELAXATION,
+            mean_weight=self.mean_weight * _RELAXATION,
+            covariance_weight=self.covariance_weight * _RELAXATION,
+        )
+
     def for_survivors(self, rows: int) -> Balancer:
         """The balancer for a table thinned to `rows` rows, each of which deserves more work."""
         return replace(self, table_rows=rows)
@@ -97,9 +110,11 @@ def fit_balancer(pilot: Features, table_rows: int, rng: np.random.Generator) -> 
     points = np.clip(centred * scale, -FARTHEST, FARTHEST)
 
     norms = np.linalg.norm(points, axis=1)
-    radius = np.float32(np.clip(2 * np.quantile(norms, 0.99), 2, 10))
+    radius = np.float32(np.clip(2 * np.quantile(norms, 0.99), 6, 10))
     points *= (radius / np.maximum(norms, radius))[:, None]
     squares = np.minimum(norms, radius) ** 2
+    # Rows far beyond the radius spoil covariances whatever is done, and so lower their weight.
+    fourth_powers = np.minimum(norms, 3 * radius) ** 4
 
     return Balancer(
         centre=centre,
@@ -113,7 +128,7 @@ def fit_balancer(pilot: Features, table_rows: int, rng: np.random.Generator) -> 
         energy_weight=_weight(_ENERGY_PRIORITY, np.minimum(distances, 2 * radius).mean()),
         gaussian_weight=_weight(_GAUSSIAN_PRIORITY, 1 - np.exp(-(distances**2)).mean()),
         mean_weight=_weight(_MEAN_PRIORITY, squares.mean()),
-        covariance_weight=_weight(_COVARIANCE_PRIORITY, (squares**2).mean()),
+        covariance_weight=_weight(_COVARIANCE_PRIORITY, fourth_powers.mean()),
         rank_weight=_weight(_RANK_PRIORITY, columns * RANK_REACH),
         table_rows=table_rows,
     )

@@ -13,7 +13,7 @@ LARGEST_BLOCK = 2048  # A power of two. Its matrix takes 16 MB.
 
 # Every table gets the same allowance, and a little more for each row. The allowance is divided
 # by the columns, since they make each unit of work dearer.
-_ALLOWANCE = 1.6e10
+_ALLOWANCE = 1.5e10
 _BASE_EFFORT = 24
 
 # Work for each row of a split from which a step is worth taking.

@@ -65,7 +65,6 @@ class Ledger:
     """The surplus of all blocks so far in means, covariances, ranks and labels."""
 
     def __init__(self, encoded: Encoded, balancer: Balancer) -> None:
-        self._balancer = balancer
         self._sums = np.zeros(encoded.points.shape[1], np.float32)
         self._products = np.zeros((LEADING, LEADING), np.float32)
         self._ranks = np.zeros((encoded.ranks.shape[1], RANKS), np.float32)
@@ -77,9 +76,8 @@ class Ledger:
         _add_counts(self._ranks, block.ranks, surplus)
         _add_counts(self._labels, block.labels, surplus)
 
-    def excess(self, block: Encoded) -> NDArray[np.float32]:
+    def excess(self, block: Encoded, balancer: Balancer) -> NDArray[np.float32]:
         """`likeness @ surplus` between `block` and the blocks added, for these four terms."""
-        balancer = self._balancer
         linear = block.shrink * (block.points @ self._sums)
         quadratic = block.shrink**2 * np.vecdot(block.leading @ self._products, block.leading)
         excess = balancer.mean_weight * linear + balancer.covariance_weight * quadratic

@@ -14,8 +14,9 @@ from pcaqs_airflow.core.jit import kernel
 _POSITION_MASK = LARGEST_BLOCK - 1
 
 # Temperatures, relative to the cost of swapping a row with its nearest neighbour.
-_HOT, _COOL = 0.12, 0.04
-_GREEDY_PASSES = 3
+_HOT, _COOL, _COLD = 0.12, 0.04, 0.02
+_POLISH_SHARE = 0.15  # Of the passes.
+_GREEDY_PASSES = 2
 _NOISE_STRIDE = 7919  # A prime, so that each offer sees another window of the same noise.
 
 
@@ -27,37 +28,48 @@ def split_by_swaps(
     balancer: Balancer,
     rng: np.random.Generator,
 ) -> NDArray[np.bool_]:
-    """Mark `size` of `rows`. Each block offsets the imbalance left by the blocks before it."""
+    """Mark `size` of `rows`. Each block offsets the imbalance left by the blocks before it.
+
+    Blocks are annealed under relaxed weights. Only the last, whose imbalance nothing will offset,
+    is then polished under the full ones.
+    """
     marked = np.empty(len(rows), np.bool_)
     share = np.float32(size / len(rows))
     ledger = Ledger(encoded, balancer)
     buffer = np.empty(search.block**2, np.float32)
-    temperatures = np.zeros(search.passes, np.float32)
-    cooling = temperatures[:-_GREEDY_PASSES]
-    cooling[:] = np.linspace(_COOL, _HOT, len(cooling))[::-1]
+    polish = int(_POLISH_SHARE * search.passes)
+    stages = [
+        (balancer.relaxed(), _cooling(_HOT, _COOL, search.passes - polish)),
+        (balancer, _cooling(_COOL, _COLD, polish)),
+    ]
 
     for start in range(0, len(rows), search.block):
         stop = min(start + search.block, len(rows))
         count, quota = stop - start, stop * size // len(rows) - start * size // len(rows)
         block = encoded.take(rows[start:stop])
         likeness = buffer[: count**2].reshape(count, count)
-        likeness_within(block, balancer, out=likeness)
+        recent = slice(max(0, start - search.lookback), start)
+        others = encoded.points.take(rows[recent], axis=0)
 
         chosen = rng.permutation(count) < quota
-        excess = np.matmul(likeness, chosen - share)
-        if start:
-            excess += ledger.excess(block)
-        if start and search.lookback:
-            recent = slice(max(0, start - search.lookback), start)
-            others = encoded.points.take(rows[recent], axis=0)
-            excess += nearby_excess(block, others, marked[recent] - share, balancer)
-
-        noise = rng.standard_exponential(2 * count, np.float32)
-        _anneal(likeness, excess, chosen, temperatures, noise)
+        for weights, temperatures in stages if stop == len(rows) else stages[:1]:
+            likeness_within(block, weights, out=likeness)
+            excess = np.matmul(likeness, chosen - share)
+            if start:
+                excess += ledger.excess(block, weights)
+            if len(others):
+                excess += nearby_excess(block, others, marked[recent] - share, weights)
+            noise = rng.standard_exponential(2 * count, np.float32)
+            _anneal(likeness, excess, chosen, temperatures, noise)
         marked[start:stop] = chosen
         if stop < len(rows):
             ledger.add(block, chosen - share)
     return marked
+
+
+def _cooling(first: float, last: float, passes: int) -> NDArray[np.float32]:
+    falling = np.linspace(last, first, max(passes - _GREEDY_PASSES, 0), dtype=np.float32)[::-1]
+    return np.concatenate([falling, np.zeros(_GREEDY_PASSES, np.float32)])
 
 
 @kernel
@@ -90,6 +102,11 @@ def _anneal(
         nearest[i] = np.int32(least).view(np.float32) if count > 1 else 0
     for i in range(count):
         entry_cost[i] = barred if chosen[i] else own[i]
+
+    # Even out the heat, but not for repeated rows, which would only trade places with their twins.
+    typical = nearest.mean()
+    for i in range(count):
+        nearest[i] = min(0.6 * nearest[i] + 0.4 * typical, 8 * nearest[i])
 
     offset = 0
     for temperature in temperatures:

@@ -13,12 +13,12 @@ from pcaqs_airflow.core.balance.encoding import Encoded
 from pcaqs_airflow.core.jit import kernel
 
 _SLAB = 1024  # Rows gathered at a time, to stay in the processor's cache. Even.
-_JITTER = 0.1  # Breaks ties, and sends each seed down another path.
+_JITTER = 0.2  # Breaks ties, and sends each seed down another path.
 # Multiplying a point by each of these rotations of itself gives every product of two axes.
 _LAGS = LEADING // 2 + 1
 # The walk has no distance terms, so covariances and ranks must carry their part as well.
-_COVARIANCE_BOOST = np.float32(6)
-_RANK_BOOST = np.float32(6)
+_COVARIANCE_BOOST = np.float32(3)
+_RANK_BOOST = np.float32(12)
 
 
 def halve_by_walk(
