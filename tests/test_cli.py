@@ -45,9 +45,10 @@ def test_a_refusal_exits_3_with_json(tmp_path):
 def test_the_command_line_wins_over_the_config_file(tmp_path):
     (tmp_path / "job.yaml").write_text(
         "source: source.parquet\ndestination: out.parquet\nrows: 500\nstratify-by: [colour]\n"
+        "exclude: note"
     )
     line = "run --config job.yaml --rate 0.1 --class-rates blue=1 --class-rates green=0.5"
-    assert pcaqs(f"{line} --exclude note --exclude y,delay").exit_code == 0
+    assert pcaqs(f"{line} --exclude y --exclude y,delay").exit_code == 0
     published, source = pq.read_table("out.parquet"), mixed_table(1000)
     assert published.schema.names == ["id", "x", "amount", "colour", "sample_weight"]
     assert pc.sum(pc.equal(published["colour"], "blue")) == pc.sum(

@@ -40,6 +40,9 @@ def test_public_options_parse_back_and_hold_no_secret():
         "postgresql://me:a@b/#?hunter2@host/db?table=t",
         "postgresql://host/db?password=hunter2&table=t",
         "host=h password='x hunter2' dbname=d",
+        "iceberg://c/t?adls.account-key=hunter2",
+        "iceberg://c/t?header.Authorization=Bearer hunter2&uri=x",
+        "iceberg://c/t?adls.connection-string=AccountName=a;AccountKey=hunter2",
         "iceberg://c/t?s3.secret-access-key=hunter2",
     ],
 )

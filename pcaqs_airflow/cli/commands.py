@@ -154,6 +154,8 @@ def prune(
         from pcaqs_airflow.history.prune import prune
 
         workdir, connections = _workdir(folder, given), AirflowConnections()
+        if workdir.info() is None:
+            raise SettingsError(f"There is no workdir at {workdir}. Check the path.")
         pruned = prune(workdir, connections, keep=keep, idle_hours=idle_hours, dry_run=dry_run)
     verb = "Would delete" if dry_run else "Deleted"
     lines = [f"{verb} {name}" for name in pruned.deleted]

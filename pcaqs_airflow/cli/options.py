@@ -44,6 +44,8 @@ def gather(given: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
     config = given.pop("config")
     typed = {name: _joined(name, value) for name, value in given.items() if value not in (None, ())}
     filed = load_settings(config) if config else {}
+    if "exclude" in typed:  # Excluding one more column must not let the others through.
+        typed["exclude"] += Settings.parse({"exclude": filed.get("exclude")}).exclude
     if typed.keys() & {"rate", "rows"}:
         filed |= {"rate": None, "rows": None}
     filed = {name: value for name, value in filed.items() if name in names and name not in typed}

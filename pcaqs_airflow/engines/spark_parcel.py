@@ -19,8 +19,8 @@ from pyspark import cloudpickle
 from pcaqs_airflow.engines.base import Shard
 from pcaqs_airflow.engines.threads import single_threaded_blas
 from pcaqs_airflow.errors import PcaqsError, SettingsError
-from pcaqs_airflow.s3_access import S3Access
 from pcaqs_airflow.storage import S3_SCHEMES, Location
+from pcaqs_airflow.storage.s3 import S3Access
 
 OUTCOME_COLUMNS = "shard long, place long, piece binary"
 _PIECE_BYTES = 2**20  # Far below any limit on a message.

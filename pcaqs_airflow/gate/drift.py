@@ -109,6 +109,8 @@ def measure_drift(
         gated = nulls if values is None or new.moves else max(values, nulls)
         if new.nulls == 1 > old.nulls:
             problems.append(f"Column {label!r} has become all null.")
+        elif old.quantiles is not None and new.quantiles is None and old.nulls < 1:
+            problems.append(f"Column {label!r} no longer holds numbers or dates.")
         elif limit is not None and gated > limit:
             problems.append(f"Column {label!r} has drifted by {gated:.3g}, over max_drift={limit}.")
     columns.sort(key=lambda c: -max(c.distance or 0, abs(c.nulls_now - c.nulls_before)))

@@ -17,7 +17,7 @@ from pcaqs_airflow.core.fidelity.view import View
 from pcaqs_airflow.core.randomness import stream
 from pcaqs_airflow.engines import Engine, single_threaded_blas
 from pcaqs_airflow.gate.reference import Probes, Reference, Summary, summarise
-from pcaqs_airflow.gate.schema import conform, schema_problems
+from pcaqs_airflow.gate.schema import MistypedError, conform, schema_problems
 from pcaqs_airflow.tables.encoding import Encoding, is_number, number_arrays
 from pcaqs_airflow.tables.table import Chunk, Table, row_count
 
@@ -163,6 +163,8 @@ def _read_chunk(
             return f"Some weights in {name!r} are null, negative or infinite."
     try:
         features = reader.encoding.encode(conform(data, reader.source))
+    except MistypedError as error:
+        return str(error)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError):
         return "Some of the sample's values cannot be read as the source's types."
     kept = np.flatnonzero(stream(0, "gate", chunk.index).random(len(data)) < reader.keep)

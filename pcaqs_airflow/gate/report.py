@@ -190,7 +190,7 @@ class Report:
         return render_page(self)
 
     def __str__(self) -> str:
-        table = [["metric", "value", "limit", "random", "gain", ""]]
+        table = [["metric", "value", "limit", "random", "gain", "where"]]
         for name, metric in self.metrics.items():
             figures = map(figure, (metric.value, metric.limit, metric.random, metric.gain))
             remark = f"{'' if metric.passed else 'REFUSED '}{metric.column or ''}"

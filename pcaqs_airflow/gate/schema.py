@@ -7,6 +7,10 @@ import pyarrow as pa
 from pcaqs_airflow.tables.encoding import is_number, is_text, plain, plain_type
 
 
+class MistypedError(Exception):
+    """A column's values cannot stand for the source's."""
+
+
 def schema_problems(source: pa.Schema, sample: pa.Schema, exact: bool) -> list[str]:
     """Unless `exact`, order, further columns and types that hold the same values are allowed."""
     problems = []
@@ -18,9 +22,7 @@ def schema_problems(source: pa.Schema, sample: pa.Schema, exact: bool) -> list[s
             continue
         found = sample.field(places[0]).type
         if found != field.type and (exact or not _comparable(field.type, found)):
-            problems.append(
-                f"Column {field.name!r} is {found} in the sample, and {field.type} in the source."
-            )
+            problems.append(_mistyped(field, found))
     if exact and not problems and sample.names != source.names:
         problems.append("The sample has further columns, or has them in another order.")
     return problems
@@ -28,13 +30,18 @@ def schema_problems(source: pa.Schema, sample: pa.Schema, exact: bool) -> list[s
 
 def conform(data: pa.Table, source: pa.Schema) -> pa.Table:
     """The source's columns of `data`, in types that encode as the source's do."""
-    return pa.table({field.name: _conformed(data[field.name], field.type) for field in source})
+    return pa.table({field.name: _conformed(data[field.name], field) for field in source})
+
+
+def _mistyped(field: pa.Field, found: pa.DataType) -> str:
+    return f"Column {field.name!r} is {found} in the sample, and {field.type} in the source."
 
 
 def _comparable(wanted: pa.DataType, found: pa.DataType) -> bool:
     if pa.types.is_null(plain_type(found)) or pa.types.is_null(wanted):
         return True
-    return _family(wanted) == _family(found)
+    # Text files have no types, so a sample's dates or empty columns may arrive as text.
+    return _family(found) in (_family(wanted), "text")
 
 
 def _family(kind: pa.DataType) -> str:
@@ -46,12 +53,14 @@ def _family(kind: pa.DataType) -> str:
     return "number" if is_number(kind) else "text" if is_text(kind) else "other"
 
 
-def _conformed(column: pa.ChunkedArray, wanted: pa.DataType) -> pa.ChunkedArray:
-    if column.type == wanted:
+def _conformed(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
+    if column.type == field.type:
         return column
-    column, values = plain(column), plain_type(wanted)
-    if pa.types.is_null(column.type):
+    column, values = plain(column), plain_type(field.type)
+    if column.null_count == len(column):
         return pa.chunked_array([pa.nulls(len(column), values)])
+    if is_text(column.type) and _family(values) not in ("text", "moment") and values != pa.null():
+        raise MistypedError(_mistyped(field, column.type))
     if pa.types.is_floating(column.type) and pa.types.is_null(values):
         return pa.chunked_array([pa.array(column.to_numpy(), from_pandas=True)])
     if pa.types.is_temporal(values):  # Features count the source's own units.

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Run:
-    """Attributes: manifests has the stages that finished and whose results still hold."""
+    """`manifests` has the stages that finished and whose results still hold."""
 
     folder: RunFolder
     marker: Marker

@@ -30,7 +30,7 @@ from pcaqs_airflow.tables.table import Chunk, Table, row_count, take_rows
 
 @dataclass(frozen=True)
 class Draw(Generic[Result]):
-    """Attributes: parts is lazy, and reads the source; class_rows is None with `group_by`."""
+    """`parts` is lazy, and reads the source. `class_rows` is None with `group_by`."""
 
     design: Design
     parts: Iterator[Result]

@@ -16,9 +16,9 @@ from pcaqs_airflow.core.allocation import Counts
 from pcaqs_airflow.core.design import Pilot
 from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.jit import kernel
-from pcaqs_airflow.core.randomness import Hashes, mix, stream, uniforms
+from pcaqs_airflow.core.randomness import Hashes, stream, uniforms
 from pcaqs_airflow.engines import Engine
-from pcaqs_airflow.sampling.survey import Survey
+from pcaqs_airflow.sampling.survey import Survey, pilot_hashes
 from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.tables.hashing import hash_rows
 from pcaqs_airflow.tables.scratch import Piece, put_piece
@@ -66,10 +66,8 @@ class Aggregator:
         nulls = [column for kind, column in chosen if kind < 0]
         return cls(survey, settings, nulls, [cell for cell in chosen if cell[0] >= 0])
 
-    def spill(
-        self, chunk: Chunk, features: Features, shelf: Shelf, chunks: int
-    ) -> tuple[SpillFile, PilotPart]:
-        """Spill the chunk's share of each entity, and take its share of the gate's pilot."""
+    def spill(self, chunk: Chunk, features: Features, shelf: Shelf) -> SpillFile:
+        """Spill the chunk's share of each entity."""
         hashes = hash_rows(chunk.data, self.settings.group_by, self.settings.seed)
         distinct, index, counts = _factorise(hashes)
         values = self._values(self.survey.encoding.guides_of(features))
@@ -79,8 +77,7 @@ class Aggregator:
         records[HASH], records[ROWS] = distinct, counts
         records["means"] = np.rint(means).astype(np.int8).T
         buckets = bucket_count(self.survey.rows, 2 * records.itemsize)
-        file = write_spill(shelf, f"entities/spill/{chunk.index:06}.bin", records, buckets)
-        return file, self._pilot_part(chunk, features, hashes, counts[index], chunks)
+        return write_spill(shelf, f"entities/spill/{chunk.index:06}.bin", records, buckets)
 
     def table(self, files: list[SpillFile], engine: Engine, shelf: Shelf) -> list[Piece]:
         """Merge the spilled shares into one row an entity."""
@@ -114,16 +111,19 @@ class Aggregator:
         flags += [guides.codes[column] == code for column, code in self.cells]
         return np.vstack([numbers, np.float32(_CLIP) * np.array(flags)]) if flags else numbers
 
-    def _pilot_part(
-        self, chunk: Chunk, features: Features, hashes: Hashes, sizes: Counts, chunks: int
-    ) -> PilotPart:
-        survey = self.survey
-        rows = np.flatnonzero(uniforms(mix(hashes)) <= survey.pilot_entity_rate)
-        most = len(survey.pilot.features) / chunks  # So that one giant entity cannot flood it.
-        chances = np.minimum(survey.pilot_rate / survey.pilot_entity_rate, most / sizes[rows])
-        kept = stream(self.settings.seed, "entity pilot", chunk.index).random(len(rows)) < chances
-        rows = rows[kept]
-        return PilotPart(features.take(rows), hashes[rows], 1 / np.minimum(chances[kept], 1))
+
+def pilot_part(
+    survey: Survey, settings: Settings, chunks: int, chunk: Chunk, features: Features
+) -> PilotPart:
+    """The chunk's share of a pilot of whole entities, which the gate's limits need."""
+    hashes = pilot_hashes(chunk.data, settings.group_by, settings.seed)
+    rows = np.flatnonzero(uniforms(hashes) <= survey.pilot_entity_rate)
+    _, index, sizes = _factorise(hashes[rows])
+    most = len(survey.pilot.features) / chunks  # So that one giant entity cannot flood it.
+    chances = np.minimum(survey.pilot_rate / survey.pilot_entity_rate, most / sizes[index])
+    kept = stream(settings.seed, "entity pilot", chunk.index).random(len(rows)) < chances
+    rows = rows[kept]
+    return PilotPart(features.take(rows), hashes[rows], 1 / np.minimum(chances[kept], 1))
 
 
 def entity_pilot(parts: Sequence[PilotPart]) -> Pilot:

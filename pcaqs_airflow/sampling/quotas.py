@@ -20,10 +20,12 @@ from pcaqs_airflow.settings import Settings
 
 @dataclass(frozen=True)
 class Quotas:
-    """Attributes:
-    groups: The rows to keep of each group in `Strata.tallies`.
-    classes: The rows to keep of each class.
-    probabilities: Each stratum's chance for a row, if chances can differ.
+    """The rows that each group gives.
+
+    Attributes:
+        groups: The rows to keep of each group in `Strata.tallies`.
+        classes: The rows to keep of each class.
+        probabilities: Each stratum's chance for a row, if chances can differ.
     """
 
     groups: Counts

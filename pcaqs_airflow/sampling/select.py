@@ -49,7 +49,7 @@ _FEW_CHUNKS = 8
 
 @dataclass(frozen=True)
 class Selection(Generic[Result]):
-    """Attributes: strata_shelf holds what `strata` refers to; scratch takes the survivors."""
+    """`strata_shelf` holds what `strata` refers to, and `scratch` takes the survivors."""
 
     survey: Survey
     strata: Strata

@@ -17,7 +17,7 @@ from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.strata import Cells, Grid, classes_of, distinct_cells
 from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.errors import SettingsError
-from pcaqs_airflow.sampling.entities import Aggregator, PilotPart, entity_pilot
+from pcaqs_airflow.sampling.entities import Aggregator, PilotPart, entity_pilot, pilot_part
 from pcaqs_airflow.sampling.keys import KeyIndex, index_keys, spill_keys
 from pcaqs_airflow.sampling.survey import Survey
 from pcaqs_airflow.settings import Settings
@@ -56,7 +56,7 @@ class Strata:
 
 @dataclass(frozen=True)
 class Stratified:
-    """Attributes: observed is the sum of what `observe` returned; pilot suits the design."""
+    """`observed` is the sum of what `observe` returned, and `pilot` suits the design."""
 
     strata: Strata
     observed: Any
@@ -98,7 +98,8 @@ def stratify_table(
         if settings.keyed:
             spill = spill_keys(chunk, index, rows, settings, shelf)
         elif aggregator:
-            spill, pilot = aggregator.spill(chunk, features, shelf, chunks)
+            spill = aggregator.spill(chunk, features, shelf)
+            pilot = pilot_part(aggregator.survey, settings, chunks, chunk, features)
         return _ChunkResult(file, cells, np.bincount(index), observe(features), spill, pilot)
 
     census = _Census(by_stratum=settings.selection == "random")

@@ -14,9 +14,9 @@ KEEP_RUNS = 10
 IDLE_HOURS = 48.0
 
 READER_OPTIONS = frozenset({"query", "where", "params", "read_options"})
-_SHARED = frozenset({"columns", "exclude", "key", "weight_column", "seed", "workers"})
+_SHARED = frozenset({"columns", "exclude", "key", "group_by", "weight_column", "seed", "workers"})
 SAMPLE_OPTIONS = _SHARED | {
-    *("guide_by", "rate", "rows", "stratify_by", "min_per_class", "class_rates", "group_by"),
+    *("guide_by", "rate", "rows", "stratify_by", "min_per_class", "class_rates"),
     *("selection", "allocation", "components", "bins", "preset", "smoothing"),
 }
 COMPARE_OPTIONS = (

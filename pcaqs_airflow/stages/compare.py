@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial, reduce
+from functools import reduce
 from operator import add
 
 from pcaqs_airflow.artifacts import codec
 from pcaqs_airflow.engines import Engine, single_threaded_blas
-from pcaqs_airflow.gate.reference import Probes, Reference, Summary, fit_probes, summarise
+from pcaqs_airflow.gate.reference import Reference, Summary, fit_probes, summarise
 from pcaqs_airflow.gate.report import Report
+from pcaqs_airflow.sampling.entities import PilotPart, entity_pilot, pilot_part
 from pcaqs_airflow.sampling.survey import Survey, survey_table
 from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.storage import Connections, Location
-from pcaqs_airflow.tables.encoding import Encoding
 from pcaqs_airflow.tables.table import Chunk, Table
 
 
@@ -43,17 +44,23 @@ def write_reference(source: Table, location: Location, settings: Settings, engin
 
 
 def build_reference(source: Table, survey: Survey, settings: Settings, engine: Engine) -> Reference:
-    encoding, pilot = survey.encoding, survey.pilot
+    encoding, pilot, chunks = survey.encoding, survey.pilot, len(source.chunk_sizes)
+    parts: list[PilotPart] = []
+
+    def read(chunk: Chunk) -> tuple[Summary, list[PilotPart]]:
+        features = encoding.encode(chunk.data)
+        own = [pilot_part(survey, settings, chunks, chunk, features)] if settings.group_by else []
+        return summarise(features, probes), own
+
+    def summaries() -> Iterator[Summary]:
+        for summary, own in engine.map(read, source.shards(encoding.names), "Summarising"):
+            parts.extend(own)
+            yield summary
+
     with single_threaded_blas():
         probes = fit_probes(encoding, pilot, settings.seed)
-        if len(pilot.features) == survey.rows:
-            summary = summarise(pilot.features, probes)
-        else:
-            read = partial(_summarise_chunk, encoding, probes)
-            summary = reduce(add, engine.map(read, source.shards(encoding.names), "Summarising"))
+        has_every_row = len(pilot.features) == survey.rows and not settings.group_by
+        summary = summarise(pilot.features, probes) if has_every_row else reduce(add, summaries())
     schema = source.schema.serialize().to_pybytes()
+    pilot = entity_pilot(parts) if parts else pilot
     return Reference(schema, survey.rows, encoding, pilot, probes, summary)
-
-
-def _summarise_chunk(encoding: Encoding, probes: Probes, chunk: Chunk) -> Summary:
-    return summarise(encoding.encode(chunk.data), probes)

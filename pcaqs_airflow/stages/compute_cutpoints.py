@@ -20,11 +20,11 @@ def compute_cutpoints(job: Job) -> dict[str, Any]:
     grid = _reused_grid(attempt) or choose_grid(survey, job.settings)
     components = survey.components
     explained = components.variances[: len(grid.cuts)].sum() / max(components.total_variance, 1)
-    log.info(
-        "Strata: %s bins, on components that hold %.0f%% of the variance",
-        " x ".join(map(str, grid.shape)) or "no",
-        100 * explained,
-    )
+    if grid.cuts:
+        shape = " x ".join(map(str, grid.shape))
+        log.info(
+            "Strata: %s bins, on components with %.0f%% of the variance", shape, 100 * explained
+        )
     facts = {
         "bins": grid.shape,
         "variance_explained": round(float(explained), 4),

@@ -55,7 +55,7 @@ class Job:
         """A new run outside Airflow. Runs with the same destination are one job."""
         settings, now = Settings.parse(options), datetime.now(UTC)
         place = redact(str(open_sink(settings, connections).place))
-        job = folder_name(place, label=place.rpartition("/")[2])
+        job = folder_name(place, label=place.partition("?")[0].rpartition("/")[2])
         name = f"{job}/{now:%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:6]}"
         defaults = {
             "workdir": settings.workdir or default_workdir(),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -64,10 +65,13 @@ def _names(frame: Any) -> list[str]:
     if isinstance(frame, np.ndarray) and frame.ndim in (1, 2):
         width = frame.shape[1] if frame.ndim == 2 else 1
         return list(frame.dtype.names or map(str, range(width)))
-    kind = f"{frame.ndim}-D array" if isinstance(frame, np.ndarray) else type(frame).__name__
+    kind = f"{type(frame).__module__.partition('.')[0]}.{type(frame).__name__}"
+    kind = (
+        f"{frame.ndim}-D array" if isinstance(frame, np.ndarray) else kind.removeprefix("builtins.")
+    )
     raise SourceError(
-        f"Cannot read a {kind} as a table. Pass a pandas DataFrame, an Arrow table, "
-        "or a NumPy array of one or two dimensions."
+        f"Cannot read a {kind} as a table. Pass a pandas DataFrame, an Arrow table "
+        "(as from to_arrow), or a NumPy array of one or two dimensions."
     )
 
 
@@ -82,12 +86,15 @@ def _column(frame: Any, place: int) -> Any:
 
 
 def _arrow_column(values: Any) -> pa.Array | pa.ChunkedArray:
-    try:
-        return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, TypeError, OverflowError):  # Mixed objects, sparse or complex.
-        import pandas as pd
+    """What Arrow cannot hold as it is, such as mixed objects or intervals, is read as text."""
+    with suppress(pa.ArrowException, TypeError, OverflowError):
+        column = pa.array(values, from_pandas=True)
+        kind = column.type
+        if not (pa.types.is_dictionary(kind) and isinstance(kind.value_type, pa.BaseExtensionType)):
+            return column
+    import pandas as pd
 
-        series = pd.Series(np.asarray(values))
-        if series.dtype.kind in "biuf":
-            return pa.array(series)
-        return pa.array(series.map(str, na_action="ignore"), pa.string(), from_pandas=True)
+    series = pd.Series(np.asarray(values))
+    if series.dtype.kind in "biuf":
+        return pa.array(series)
+    return pa.array(series.map(str, na_action="ignore"), pa.string(), from_pandas=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from threading import Lock
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -21,6 +22,19 @@ _SMALL_FILE_BYTES = 256 * 2**10
 _STREAM_BUFFER_BYTES = 2**20
 _ALL_STREAM_BUFFERS_BYTES = 64 * 2**20
 _FOOTER_LOCK = Lock()
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """A column that is not stored, since it only counts the file's rows."""
+
+    name: str
+    start: int
+    step: int
+
+    def added_to(self, batch: pa.RecordBatch, first_row: int) -> pa.RecordBatch:
+        rows = np.arange(first_row, first_row + len(batch))
+        return batch.append_column(self.name, pa.array(self.start + self.step * rows))
 
 
 @dataclass(frozen=True)
@@ -37,6 +51,7 @@ class PinnedFile:
     version: str
     row_groups: list[int]
     partition: dict[str, str | None] = field(default_factory=dict)
+    numbering: Numbering | None = None
 
 
 @dataclass(frozen=True)
@@ -189,7 +204,10 @@ class FileReader:
             leaves = leaf_indices(parquet, names)
             for group in groups:
                 size = batch_rows if streamed else file.row_groups[group]
-                yield from parquet.reader.iter_batches(size, [group], leaves, use_threads=False)
+                row = sum(file.row_groups[:group]) if file.numbering else 0
+                for batch in parquet.reader.iter_batches(size, [group], leaves, use_threads=False):
+                    yield file.numbering.added_to(batch, row) if file.numbering else batch
+                    row += len(batch)
 
     def check_unchanged(self, file: PinnedFile) -> None:
         location = self.root.at(file.path)
@@ -266,10 +284,13 @@ def open_parquet(
             isinstance(error, OSError) and (error.errno or type(error) is not OSError)
         ):
             raise
-        raise SourceError(
-            f"{location} is not a readable Parquet file: {str(error).splitlines()[0]} "
-            "If it is truncated or still being written, write it again."
-        ) from None
+        cause = str(error).splitlines()[0].rstrip(".")
+        remedy = "If it is truncated or still being written, write it again."
+        if isinstance(error, pa.ArrowNotImplementedError) or "not implemented" in cause:
+            remedy = "Write it with a type that Arrow can read."
+        elif location.name.lower().endswith((".db", ".duckdb")):
+            remedy = f"Name a DuckDB table as duckdb://{location}?table=name."
+        raise SourceError(f"{location} is not a readable Parquet file: {cause}. {remedy}") from None
 
 
 def leaf_indices(parquet: pq.ParquetFile, names: Sequence[str]) -> list[int]:

@@ -220,7 +220,7 @@ def test_an_abandoned_upload_leaves_nothing(s3, connections, size):
 
 
 def test_parts_grow_so_that_a_huge_file_needs_under_ten_thousand(s3, connections, monkeypatch):
-    monkeypatch.setattr(storage, "_PARTS_OF_ONE_SIZE", 1)
+    monkeypatch.setattr(storage.s3, "_PARTS_OF_ONE_SIZE", 1)
     place = locate(f"{s3.url}/file", connections)
     with place.create() as file:
         for _ in range(4):

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+import pcaqs_airflow
 from pcaqs_airflow import compare
 from pcaqs_airflow.core.fidelity import comparison
 from pcaqs_airflow.errors import SettingsError
@@ -186,3 +187,21 @@ def test_the_report_names_no_rare_category_or_extreme_value():
     assert not report.passed
     assert "green" in text
     assert not any(secret in text for secret in ("Lovelace", "987654", "988000", "note 1"))
+
+
+def test_a_sample_of_entities_is_judged_as_one():
+    source = mixed_table(6000).to_pandas().sort_values("x")
+    source["customer"] = [f"c{row // 60}" for row in range(6000)]
+    kept = pcaqs_airflow.sample(source, 0.2, group_by="customer", selection="random")
+    assert compare(source, kept, group_by="customer").passed
+    assert not compare(source, kept).passed
+    assert not compare(source, source[:1200], group_by="customer").passed
+
+
+def test_types_that_a_text_file_loses_are_forgiven_but_text_for_numbers_is_not():
+    source = mixed_table(2000).to_pandas().assign(empty=np.nan)
+    source["day"] = pd.Timestamp("2030-01-01") + pd.to_timedelta(source["id"] % 90, "D")
+    source["band"] = pd.cut(source["x"], 5)
+    kept = source.sample(400, random_state=0).astype({"day": "str", "empty": "str"})
+    assert compare(source, kept).passed
+    assert "Column 'x' is " in compare(source, kept.astype({"x": "str"})).reasons[0]

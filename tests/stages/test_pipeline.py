@@ -105,6 +105,24 @@ def test_categoricals_whose_files_have_different_categories(options, tmp_path, f
     assert kept["shop"].type == pq.read_schema(tmp_path / "parts/0.parquet").field("shop").type
 
 
+@pytest.mark.parametrize("where", [None, "id > 100"])
+def test_a_pandas_index_that_is_stored_as_a_range_is_kept(options, tmp_path, where):
+    frame = mixed_table(1000).to_pandas().drop(columns="id")
+    frame.index = pd.RangeIndex(7, 3007, 3, name="id")
+    frame.to_parquet(tmp_path / "indexed.parquet", row_group_size=300)
+    pcaqs_airflow.run(**options | {"source": tmp_path / "indexed.parquet"}, where=where)
+    kept = pd.read_parquet(options["destination"])
+    pd.testing.assert_frame_equal(kept, frame.loc[kept.index])
+
+
+def test_numbers_that_turn_into_text_are_refused_as_drift(options):
+    pcaqs_airflow.run(**options)
+    broken = mixed_table(2000).set_column(1, "x", pa.array(["#REF!"] * 2000))
+    write_files(broken, options["source"], files=2)
+    with pytest.raises(GateRefusedError, match="'x' no longer holds numbers"):
+        pcaqs_airflow.run(**options)
+
+
 def test_an_excluded_column_reaches_no_file(options, tmp_path):
     frame = mixed_table(500).to_pandas().assign(surname=["Lovelace", "Hopper"] * 250)
     frame.to_parquet(tmp_path / "people.parquet")

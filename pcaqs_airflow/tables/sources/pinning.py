@@ -28,6 +28,7 @@ from pcaqs_airflow.tables.parquet import (
 from pcaqs_airflow.tables.sources import drift
 from pcaqs_airflow.tables.sources.listing import Files
 from pcaqs_airflow.tables.sources.partitions import partition_fields, partition_of
+from pcaqs_airflow.tables.sources.range_index import with_range_index
 from pcaqs_airflow.tables.table import chunk_rows
 
 _PROBED_ROWS = 128
@@ -207,9 +208,10 @@ def _read_footers(root: Location, files: list[PinnedFile]) -> list[_Footer]:
             ]
             leaves = zip(parquet.reader.column_paths, parquet.schema, strict=True)
             int96 = [path[0] for path, leaf in leaves if leaf.physical_type == "INT96"]
-            pinned = replace(file, row_groups=[group.num_rows for group in groups])
+            schema, numbering = with_range_index(parquet.schema_arrow, parquet.metadata.num_rows)
+            pinned = replace(file, row_groups=[g.num_rows for g in groups], numbering=numbering)
             heaviest = max(weights, default=(0, 0))
-            footers.append(_Footer(pinned, parquet.schema_arrow, heaviest, int96))
+            footers.append(_Footer(pinned, schema, heaviest, int96))
     return footers
 
 

@@ -10,8 +10,8 @@ from deltalake import DeltaTable
 from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
 
 from pcaqs_airflow.errors import PcaqsError, SettingsError
-from pcaqs_airflow.s3_access import S3Access
 from pcaqs_airflow.storage import S3_SCHEMES, Connections, Location, locate
+from pcaqs_airflow.storage.s3 import S3Access
 from pcaqs_airflow.tables.address import Address
 from pcaqs_airflow.tables.systems.faults import translated
 

@@ -32,7 +32,7 @@ def translated(
         cause = reword(str(error).partition("Query was:")[0].partition("\nLINE ")[0])
         for secret in filter(None, secrets):
             cause = cause.replace(secret, "***").replace(quote(secret, safe=""), "***")
-        cause = " ".join(redact(cause).split())[:1000].rstrip(".")
+        cause = " ".join(redact(cause).split())[:1000].rstrip(".!")
         if is_certain(error):
             raise kind(f"Cannot {doing}: {cause}. Correct this, and run again.") from None
         raise PassingError(f"Could not {doing}: {type(error).__name__}: {cause}") from None

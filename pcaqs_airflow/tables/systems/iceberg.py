@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from pyiceberg.io.pyarrow import ArrowProjectionVisitor
 from pyiceberg.table import Table
 
 from pcaqs_airflow.errors import PcaqsError, SettingsError
+from pcaqs_airflow.redaction import is_secret
 from pcaqs_airflow.storage import Connections
 from pcaqs_airflow.tables.address import Address
 from pcaqs_airflow.tables.sql import name_parts
@@ -37,7 +37,6 @@ _CERTAIN = (
     exceptions.UnauthorizedError,
     exceptions.ValidationError,
 )
-_SECRET_PROPERTY = re.compile(r"password|secret|token|credential|key", re.IGNORECASE)
 
 
 def _keeping_nulls(visit: Callable[..., Any]) -> Callable[..., Any]:
@@ -86,7 +85,7 @@ class IcebergTable:
         extras = self.connections.connection(conn_id).extra_dejson if conn_id else {}
         properties = {key: str(value) for key, value in {**extras, **self.address.options}.items()}
         properties.pop("snapshot", None)
-        secrets = [value for key, value in properties.items() if _SECRET_PROPERTY.search(key)]
+        secrets = [value for key, value in properties.items() if is_secret(key)]
         with (
             translated(kind, f"{verb} {self}", lambda error: isinstance(error, _CERTAIN), secrets),
             closing(load_catalog(name or conn_id or None, **properties)) as catalog,

@@ -1,43 +1,34 @@
-"""Files in any fsspec store, addressed as `scheme://connection@bucket/key` or a local path."""
+"""A path in a store, and the few ways in which files are read and written."""
 
 from __future__ import annotations
 
 import errno
 import glob
 import hashlib
-import io
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import IO, Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from pcaqs_airflow.errors import AccessError, MissingExtraError, SettingsError
-from pcaqs_airflow.redaction import redact
+from pcaqs_airflow.errors import AccessError
+from pcaqs_airflow.storage.s3 import (
+    BLOCK_BYTES,
+    PASSING_DENIALS,
+    S3_SCHEMES,
+    GrowingParts,
+    error_code,
+)
 
-BLOCK_BYTES = 8 * 2**20
-S3_SCHEMES = ("s3", "s3a")
 PARTIAL = f"{'[0-9a-f]' * 32}.partial"
 """How the name of an unfinished local file ends, as a glob or a regular expression."""
 _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "last_modified", "created")
-_PARTS_OF_ONE_SIZE = 1000
-# s3fs reports these as denials, yet a retry has fresh keys and a new time.
-_PASSING_DENIALS = ("ExpiredToken", "RequestTimeTooSkewed")
 _UNUSABLE_PATH = (errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
-
-
-class Connections(Protocol):
-    """Named credentials. An unknown id raises SettingsError."""
-
-    def filesystem(self, scheme: str, conn_id: str) -> fsspec.AbstractFileSystem: ...
-
-    def connection(self, conn_id: str) -> Any:
-        """The Airflow connection, for its fields, URI and hook."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +74,7 @@ class Location:
         except AccessError:
             raise
         except PermissionError as error:
-            if _s3_code(error) in _PASSING_DENIALS:
+            if error_code(error) in PASSING_DENIALS:
                 raise ConnectionError(f"Could not {verb} {self}: {error}") from error
             raise AccessError(f"Cannot {verb} {self}: {error}. Grant access.") from None
 
@@ -128,7 +119,7 @@ class Location:
             with self.faults_sorted("write"), writing as file:
                 yield file
         except OSError as error:
-            if error.errno in _UNUSABLE_PATH or _s3_code(error) == "NoSuchBucket":
+            if error.errno in _UNUSABLE_PATH or error_code(error) == "NoSuchBucket":
                 raise AccessError(f"Cannot write {self}: {error}. Choose another place.") from None
             raise
 
@@ -161,7 +152,7 @@ class Location:
             self.path, "wb", block_size=BLOCK_BYTES, autocommit=is_s3, **s3_conditions
         )
         try:
-            yield _GrowingParts(upload) if is_s3 else upload
+            yield GrowingParts(upload) if is_s3 else upload
             upload.close()
             if not is_s3:
                 upload.commit()
@@ -183,54 +174,6 @@ class Location:
                     Path(folder).rmdir()
 
 
-class _GrowingParts(io.RawIOBase):
-    """S3 takes 10,000 parts, which at one block each would end a file at 78 GiB."""
-
-    def __init__(self, upload: Any) -> None:
-        self.upload = upload
-
-    def writable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self.upload.tell()
-
-    def write(self, data: Any) -> int:
-        if not self.upload.fs.fixed_upload_size:
-            self.upload.blocksize = max(BLOCK_BYTES, self.tell() // _PARTS_OF_ONE_SIZE)
-        return self.upload.write(data)
-
-
-def _s3_code(error: OSError) -> str | None:
-    return getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
-
-
 def version_of(info: Mapping[str, Any]) -> str:
     """A mark that changes when the file is written again."""
     return next((str(info[name]) for name in _VERSION_FIELDS if info.get(name)), "")
-
-
-def locate(uri: str, connections: Connections) -> Location:
-    """Open the store that `uri` names. Only without a connection id are ambient keys used."""
-    scheme, separator, rest = uri.partition("://")
-    scheme = scheme.lower()
-    if not separator or scheme in ("file", "local"):
-        path = Path(rest if separator else uri).expanduser()
-        return Location(LocalFileSystem(), os.path.abspath(path))  # noqa: PTH100 (keeps links)
-    if redact(uri) != uri:
-        raise SettingsError(
-            f"{redact(uri)} holds credentials. Put them in an Airflow connection, "
-            f"and write {scheme}://connection_id@bucket/path."
-        )
-    authority, slash, key = rest.partition("/")
-    conn_id, _, bucket = authority.rpartition("@")
-    try:
-        fs = connections.filesystem(scheme, conn_id) if conn_id else fsspec.filesystem(scheme)
-    except SettingsError:
-        raise
-    except (ImportError, ValueError) as error:
-        if scheme in S3_SCHEMES and isinstance(error, ImportError):
-            raise MissingExtraError("S3", "s3") from None
-        raise SettingsError(f"Cannot open {uri}: {error}") from None
-    path = fs._strip_protocol(f"{scheme}://{bucket}{slash}{key}").rstrip("/")
-    return Location(fs, path, scheme, conn_id or None)
