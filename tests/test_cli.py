@@ -133,3 +133,13 @@ def test_demo_shows_progress_on_a_terminal(tmp_path):
 
     assert "━" in shown.decode()
     assert pq.read_metadata(result["destination"]).num_rows == round(0.05 * 336_776)
+
+
+@pytest.mark.parametrize(("limit", "code", "said"), [("1", 0, "Passed"), ("1e-12", 3, "Refused")])
+def test_the_real_command_validates_in_a_second_process(tmp_path, limit, code, said):
+    line = f"-m pcaqs_airflow run source.parquet out.parquet --rate 0.1 --json --max-mmd {limit}"
+    command = [sys.executable, "-X", "importtime", *line.split()]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count(said)) == (code, 1)
+    assert json.loads(result.stdout)["passed"] == (tmp_path / "out.parquet").exists() == (not code)
+    assert ("great_expectations.checkpoint" in result.stderr) == bool(code)

@@ -46,7 +46,7 @@ def memory(bench: Bench) -> None:
 
 
 def workers(bench: Bench) -> None:
-    # Python's own run, since the command line imports Great Expectations during the scans.
+    # Python's own run, since the command line has a second process at work during the scans.
     code = (
         "import sys, pcaqs_airflow\n"
         "source, out, workers = sys.argv[1:]\n"

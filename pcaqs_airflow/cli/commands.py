@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from pcaqs_airflow import __version__
 from pcaqs_airflow.cli.options import gather, output_options, setting_options
 from pcaqs_airflow.cli.terminal import session, show
 from pcaqs_airflow.cli.text import describe_history, describe_run
+from pcaqs_airflow.cli.validator import early_validator
 from pcaqs_airflow.errors import GateRefusedError, MissingExtraError, SettingsError
 from pcaqs_airflow.provider.connections import AirflowConnections
 from pcaqs_airflow.settings import OPTIONS, Settings
@@ -170,9 +172,12 @@ def _run_job(given: dict[str, Any], as_json: bool, quiet: bool) -> None:
         settings.require("source")
         settings.require("destination")
         settings.require_size()
-        from pcaqs_airflow import api
+        own_process = click.get_current_context().obj is not None
+        in_parallel = own_process and settings.engine == "threads" and settings.workers != 1
+        with early_validator(quiet) if in_parallel else nullcontext() as passes:
+            from pcaqs_airflow.stages import Job, run_job
 
-        result = api.run(progress=progress, **options)
+            result = run_job(Job.standalone(options, AirflowConnections(), progress), passes)
     show({"passed": True, **result}, describe_run(result), as_json)
 
 

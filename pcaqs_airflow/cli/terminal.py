@@ -24,14 +24,10 @@ if TYPE_CHECKING:
 @contextmanager
 def session(as_json: bool, quiet: bool) -> Iterator[Progress | None]:
     """Run a command's body, and turn a failure into one message and an exit code."""
-    logger, handler = logging.getLogger("pcaqs_airflow"), _StandardError()
-    logger.setLevel(logging.WARNING if quiet else logging.INFO)
-    logger.addHandler(handler)
-    logger.propagate = False
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         # Libraries, Airflow among them, log to standard output.
-        with redirect_stdout(sys.stderr), ExitStack() as stack:
+        with redirect_stdout(sys.stderr), log_to_standard_error(quiet), ExitStack() as stack:
             stack.enter_context(exit_if_stuck_after([signal.SIGTERM, signal.SIGINT]))
             yield _progress_bar(stack) if sys.stderr.isatty() and not quiet else None
     except KeyboardInterrupt:
@@ -43,6 +39,17 @@ def session(as_json: bool, quiet: bool) -> Iterator[Progress | None]:
         sys.exit(_report_failure(error, as_json))
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+@contextmanager
+def log_to_standard_error(quiet: bool) -> Iterator[None]:
+    logger, handler = logging.getLogger("pcaqs_airflow"), _StandardError()
+    logger.setLevel(logging.WARNING if quiet else logging.INFO)
+    logger.addHandler(handler)
+    logger.propagate = False
+    try:
+        yield
+    finally:
         logger.removeHandler(handler)
         logger.propagate = True
 

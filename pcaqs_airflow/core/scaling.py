@@ -35,3 +35,8 @@ def standardise(
         value = np.float64(values[row])
         scaled = min(max((0.5 * value - half_centre) * factor, -LARGEST_NUMBER), LARGEST_NUMBER)
         out[row] = scaled if abs(value) < np.inf else np.nan
+
+
+def warm_up() -> None:
+    """Numba starts up at the first call of any kernel."""
+    standardise(np.frombuffer(b"", np.float64), 0.0, 1.0, np.empty(0, np.float32))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
 from pcaqs_airflow.engines import in_use
 from pcaqs_airflow.errors import PcaqsError
+from pcaqs_airflow.settings import STAGES
 from pcaqs_airflow.stages.job import Job
 
 __all__ = ["Job", "run_job", "run_stage"]
@@ -27,19 +28,16 @@ def run_stage(job: Job, stage: str) -> dict[str, Any]:
         raise
 
 
-def run_job(job: Job) -> dict[str, Any]:
-    """Run every stage, and return the last one's result."""
+def run_job(job: Job, passes_elsewhere: Callable[[Job], bool] | None = None) -> dict[str, Any]:
+    """Run every stage, and return the last one's result.
+
+    `passes_elsewhere` may run the validate stage in another process. Publication still needs that
+    stage's stored verdict.
+    """
     job.settings.require("destination")
     job.settings.require_size()
-    with in_use(job.engine), ThreadPoolExecutor(1, "pcaqs-import") as background:
-        run_stage(job, "fit_pca")
-        run_stage(job, "compute_cutpoints")
-        # Great Expectations takes seconds to import, which the scans can hide. By now they have
-        # imported all that they need, so no two threads load one library; but smoothing has not.
-        if not job.settings.smoothing:
-            background.submit(import_module, f"{__name__}.validate")
-        run_stage(job, "assign_strata")
-        run_stage(job, "sample")
-        background.shutdown()
-        run_stage(job, "validate")
-        return run_stage(job, "publish")
+    with in_use(job.engine):
+        for stage in STAGES:
+            if not (stage == "validate" and passes_elsewhere and passes_elsewhere(job)):
+                result = run_stage(job, stage)
+    return result

@@ -268,13 +268,15 @@ def open_parquet(
             source = location.fs.open(location.path, "rb", cache_type="none", size=size)
     try:
         with location.faults_sorted("read"), source:
-            footer = footer or pq.read_metadata(source)
-            buffer = _ALL_STREAM_BUFFERS_BYTES // max(footer.num_columns, 1)
+            buffer = 0
+            if streamed:
+                footer = footer or pq.read_metadata(source)
+                buffer = _ALL_STREAM_BUFFERS_BYTES // max(footer.num_columns, 1)
             yield pq.ParquetFile(
                 source,
                 metadata=footer,
                 pre_buffer=not (streamed or isinstance(source, pa.NativeFile)),
-                buffer_size=min(buffer, _STREAM_BUFFER_BYTES) if streamed else 0,
+                buffer_size=min(buffer, _STREAM_BUFFER_BYTES),
                 page_checksum_verification=True,
                 coerce_int96_timestamp_unit=int96_unit,
             )
@@ -304,7 +306,8 @@ def conform(
 ) -> pa.Table:
     """Give a file's rows the table's columns and types."""
     if batch.schema.equals(schema):
-        return pa.Table.from_arrays(batch.columns, schema=schema)
+        batches = batch.to_batches() if isinstance(batch, pa.Table) else [batch]
+        return pa.Table.from_batches(batches, schema)
     held = dict(zip(batch.schema.names, batch.columns, strict=True))
 
     def values(column: pa.Field) -> pa.Array:

@@ -42,7 +42,9 @@ def stops_quietly(process, number, folder):
     assert "Traceback" not in said
     assert not (folder / "out.parquet").exists()
     with pytest.raises(ProcessLookupError):
-        os.killpg(process.pid, 0)
+        for _ in range(100):  # An orphan lingers until it is reaped.
+            os.killpg(process.pid, 0)
+            time.sleep(0.05)
 
 
 @signals

@@ -43,6 +43,10 @@ def halve_by_walk(
         np.zeros((encoded.ranks.shape[1], RANKS // 2), np.float32),
         np.zeros(balancer.label_weights.shape, np.float32),
     )
+    if not detailed:  # Gathering rows takes as long as the walk, so leave what it will not use.
+        encoded = encoded._replace(
+            leading=encoded.points, ranks=np.empty((len(encoded.points), 0), np.uint8)
+        )
     for start in range(0, len(rows), _SLAB):
         _walk(
             *encoded.take(rows[start : start + _SLAB]),

@@ -1,0 +1,25 @@
+"""Settings for a whole process. Only our own processes get them, and never a library's caller."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import sys
+from contextlib import suppress
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+
+
+def tune() -> None:
+    # Imports make a million objects that never die, and each collection would visit them all.
+    gc.set_threshold(500_000)
+    # BLAS is only ever used on one thread, and its idle ones spin when it loads.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    if sys.platform == "linux":
+        # Each chunk's arrays would otherwise go back to the system, to be zeroed for the next.
+        with suppress(AttributeError):  # Not glibc
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+            mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
+            mallopt(_M_TOP_PAD, 64 * 2**20)
