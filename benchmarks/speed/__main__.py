@@ -46,16 +46,18 @@ def memory(bench: Bench) -> None:
 
 
 def workers(bench: Bench) -> None:
-    # Python's own run, since the command line has a second process at work during the scans.
+    # Through Python, after a small run, so that no stage's time includes loading libraries.
     code = (
-        "import sys, pcaqs_airflow\n"
-        "source, out, workers = sys.argv[1:]\n"
-        "pcaqs_airflow.run(source, f'{out}/sample.parquet', workdir=f'{out}/runs', rate=0.05,"
-        " key='id', workers=workers)"
+        "import sys, tempfile, pcaqs_airflow\n"
+        "small, large, out, workers = sys.argv[1:]\n"
+        "with tempfile.TemporaryDirectory() as warm_up:\n"
+        "    for source, to in ((small, warm_up), (large, out)):\n"
+        "        options = dict(workdir=f'{to}/runs', rate=0.05, key='id', workers=workers)\n"
+        "        pcaqs_airflow.run(source, f'{to}/sample.parquet', **options)"
     )
     seconds: dict[int, list[dict[str, float]]] = {1: [], 2: []}
     for count in [1, 2] * bench.rounds:
-        bench.script(code, bench.table("10m"), bench.fresh().parent, count)
+        bench.script(code, bench.table("20k"), bench.table("10m"), bench.fresh().parent, count)
         seconds[count].append(bench.stage_seconds())
     _row("Stage", "One worker", "Two workers", "Speed-up", heading=True)
     for stage in _SCANNING_STAGES:

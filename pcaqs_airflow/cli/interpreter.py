@@ -23,3 +23,13 @@ def tune() -> None:
             mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
             mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
             mallopt(_M_TOP_PAD, 64 * 2**20)
+
+
+def release_memory() -> None:
+    """Give back what the allocators have kept for the next chunk."""
+    import pyarrow as pa
+
+    pa.default_memory_pool().release_unused()
+    if sys.platform == "linux":
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)

@@ -16,7 +16,7 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import TYPE_CHECKING, NoReturn
 
-from pcaqs_airflow.cli.interpreter import tune
+from pcaqs_airflow.cli.interpreter import release_memory, tune
 from pcaqs_airflow.cli.terminal import log_to_standard_error
 from pcaqs_airflow.provider.connections import AirflowConnections
 
@@ -31,12 +31,11 @@ def early_validator(quiet: bool) -> Iterator[Callable[[Job], bool]]:
     If it did not, for whatever reason, the caller runs the stage itself and so gets the error.
     """
     command = [sys.executable, "-P", "-c", f"import {__name__} as validator; validator.serve()"]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=sys.__stderr__
-    ) as child:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=sys.__stderr__) as child:
 
         def passes(job: Job) -> bool:
             request = {**job.reference, "destination": job.settings.destination, "quiet": quiet}
+            release_memory()
             with suppress(BrokenPipeError):
                 os.write(child.stdin.fileno(), f"{json.dumps(request)}\n".encode())  # type: ignore[union-attr]
             return child.wait() == 0

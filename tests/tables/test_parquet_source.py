@@ -189,12 +189,17 @@ def test_one_large_file_has_picklable_shards_and_one_footer(bench, tmp_path, mon
     path = write(tmp_path / "a.parquet", data, row_group_size=5000)
     table = bench.pin(path)
     assert table.pin == bench.pin(path, workers=3).pin
-    parses, read_metadata = [], pq.read_metadata
-    monkeypatch.setattr(pq, "read_metadata", lambda file: parses.append(1) or read_metadata(file))
+    footers, open_file = [], pq.ParquetFile
+
+    def noting_the_footer(source, metadata, **options):
+        footers.append(metadata)
+        return open_file(source, metadata=metadata, **options)
+
+    monkeypatch.setattr(pq, "ParquetFile", noting_the_footer)
     shards = pickle.loads(pickle.dumps(table.shards()))
     assert pa.concat_tables(chunk.data for shard in shards for chunk in shard).equals(data)
     assert len(shards) > 3
-    assert len(parses) == 1
+    assert sum(footer is None for footer in footers) == 1
 
 
 def test_small_files_on_s3_take_one_request_each(bench, tmp_path, s3, monkeypatch):

@@ -19,7 +19,7 @@ _BASE_EFFORT = 24
 # Work for each row of a split from which a step is worth taking.
 DETAIL_WORK = 16
 TREE_WORK = 200
-_SWAP_WORK = 500
+_SWAP_WORK = 800
 
 _SETUP_WORK = 100_000  # The Python around a split by swaps.
 _PASS_WORK = 0.1  # For each pair of rows in a block.
