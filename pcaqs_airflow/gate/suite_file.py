@@ -13,7 +13,7 @@ from pcaqs_airflow.storage import Connections, locate
 
 
 def suite_entries(settings: Settings, connections: Connections) -> list[Any]:
-    """None without a suite. GX would pass an empty one, so that is refused."""
+    """Empty without a suite. GX would pass an empty one, so that is refused."""
     suite = settings.suite
     entries = _read(suite, connections) if isinstance(suite, str) else suite
     if suite is not None and not entries:
