@@ -97,8 +97,8 @@ def run(
     """
     from pcaqs_airflow.stages import Job, run_job
 
-    options = {"source": source, "destination": destination, **options}
-    return run_job(Job.standalone(options, AirflowConnections(), progress))
+    settings = Settings.parse({"source": source, "destination": destination, **options})
+    return run_job(Job.standalone(settings, AirflowConnections(), progress))
 
 
 @contextmanager

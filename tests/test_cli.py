@@ -4,6 +4,7 @@ import pty
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -138,8 +139,10 @@ def test_demo_shows_progress_on_a_terminal(tmp_path):
 @pytest.mark.parametrize(("limit", "code", "said"), [("1", 0, "Passed"), ("1e-12", 3, "Refused")])
 def test_the_real_command_validates_in_a_second_process(tmp_path, limit, code, said):
     line = f"-m pcaqs_airflow run source.parquet out.parquet --rate 0.1 --json --max-mmd {limit}"
-    command = [sys.executable, "-X", "importtime", *line.split()]
+    command = [sys.executable, "-X", "importtime", *line.split(), "--where", "x > -9"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stderr.count(said)) == (code, 1)
     assert json.loads(result.stdout)["passed"] == (tmp_path / "out.parquet").exists() == (not code)
-    assert ("great_expectations.checkpoint" in result.stderr) == bool(code)
+    assert "great_expectations.checkpoint" not in result.stderr
+    manifest = Path(json.loads(result.stdout)["report"]).with_name("manifest.json")
+    assert json.loads(manifest.read_text())["options"]["where"] == "***"

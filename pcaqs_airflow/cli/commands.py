@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -18,6 +18,9 @@ from pcaqs_airflow.errors import GateRefusedError, MissingExtraError, SettingsEr
 from pcaqs_airflow.provider.connections import AirflowConnections
 from pcaqs_airflow.settings import OPTIONS, Settings
 from pcaqs_airflow.settings.uses import COMPARE_OPTIONS, IDLE_HOURS, KEEP_RUNS, default_workdir
+
+if TYPE_CHECKING:
+    from pcaqs_airflow.storage import Location
 
 _ROLLBACK_OPTIONS = ("destination", "workdir", "load_sql")
 
@@ -167,21 +170,19 @@ def prune(
 
 def _run_job(given: dict[str, Any], as_json: bool, quiet: bool) -> None:
     with session(as_json, quiet) as progress:
-        options = gather(given, OPTIONS)
-        settings = Settings.parse(options)  # Before the slow imports, so mistakes fail at once.
-        settings.require("source")
-        settings.require("destination")
-        settings.require_size()
+        settings = Settings.parse(gather(given, OPTIONS))
+        settings.require_whole_job()  # Before the slow imports, so that mistakes fail at once.
         own_process = click.get_current_context().obj is not None
         in_parallel = own_process and settings.engine == "threads" and settings.workers != 1
-        with early_validator(quiet) if in_parallel else nullcontext() as passes:
-            from pcaqs_airflow.stages import Job, run_job
+        with early_validator(quiet) if in_parallel else nullcontext() as runner:
+            from pcaqs_airflow.stages import Job, run_job, run_stage
 
-            result = run_job(Job.standalone(options, AirflowConnections(), progress), passes)
+            job = Job.standalone(settings, AirflowConnections(), progress)
+            result = run_job(job, runner or run_stage)
     show({"passed": True, **result}, describe_run(result), as_json)
 
 
-def _workdir(folder: str | None, given: dict[str, Any]) -> Any:
+def _workdir(folder: str | None, given: dict[str, Any]) -> Location:
     from pcaqs_airflow.storage import locate
 
     uri = folder or gather(given, ["workdir"]).get("workdir") or default_workdir()

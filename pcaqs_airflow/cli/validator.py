@@ -5,75 +5,97 @@ That import takes seconds and holds the GIL, so on a thread it would stall the w
 
 from __future__ import annotations
 
-import json
 import os
+import pickle
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from queue import SimpleQueue
 from threading import Thread
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from pcaqs_airflow.cli.interpreter import release_memory, tune
 from pcaqs_airflow.cli.terminal import log_to_standard_error
+from pcaqs_airflow.errors import PcaqsError
 from pcaqs_airflow.provider.connections import AirflowConnections
+from pcaqs_airflow.settings import Settings
 
 if TYPE_CHECKING:
-    from pcaqs_airflow.stages import Job
+    from pcaqs_airflow.stages import Job, StageRunner
+
+Request = tuple[Settings, str, bool]
+"""The job's settings, the run's name, and whether to be quiet."""
 
 
 @contextmanager
-def early_validator(quiet: bool) -> Iterator[Callable[[Job], bool]]:
-    """Yield a function that validates a job, and says whether its sample passed.
-
-    If it did not, for whatever reason, the caller runs the stage itself and so gets the error.
-    """
+def early_validator(quiet: bool) -> Iterator[StageRunner]:
+    """Yield a `run_stage` that hands the validate stage to the second process."""
     command = [sys.executable, "-P", "-c", f"import {__name__} as validator; validator.serve()"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=sys.__stderr__) as child:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe) as child:
 
-        def passes(job: Job) -> bool:
-            request = {**job.reference, "destination": job.settings.destination, "quiet": quiet}
+        def run(job: Job, stage: str) -> dict[str, Any]:
+            from pcaqs_airflow.stages import run_stage
+
+            outcome = ask((job.settings, job.run.name, quiet)) if stage == "validate" else None
+            if isinstance(outcome, PcaqsError):
+                raise outcome
+            # After a crash over there, the stage runs here, where its error can be shown.
+            return outcome or run_stage(job, stage)
+
+        def ask(request: Request) -> dict[str, Any] | PcaqsError | None:
+            assert child.stdin and child.stdout
             release_memory()
             with suppress(BrokenPipeError):
-                os.write(child.stdin.fileno(), f"{json.dumps(request)}\n".encode())  # type: ignore[union-attr]
-            return child.wait() == 0
+                child.stdin.write(pickle.dumps(request))
+            answer = child.stdout.read()
+            return pickle.loads(answer) if child.wait() == 0 else None
 
         try:
-            yield passes
+            yield run
         finally:
             child.kill()
 
 
 def serve() -> NoReturn:
-    """The second process. It says nothing of a failure, and skips the interpreter's slow exit."""
+    """The second process. It skips the interpreter's slow exit."""
     tune()
-    requests: SimpleQueue[str] = SimpleQueue()
+    answer = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Libraries log to standard output.
+    request: Future[Request] = Future()
 
     def listen() -> None:
-        for line in sys.stdin:
-            requests.put(line)
-        os._exit(1)  # The first process is gone.
+        try:
+            request.set_result(pickle.load(sys.stdin.buffer))
+            sys.stdin.buffer.read()
+        finally:
+            os._exit(1)  # The first process is gone.
 
     try:
         Thread(target=listen, daemon=True).start()
-        _validate_on_request(requests)
+        _get_ready()
+        with answer:
+            pickle.dump(_validate(*request.result()), answer)
         os._exit(0)
     finally:
         os._exit(1)
 
 
-def _validate_on_request(requests: SimpleQueue[str]) -> None:
+def _get_ready() -> None:
     # Great Expectations imports PySpark if it can, for a back end that the gate never uses.
     sys.modules["pyspark"] = None  # type: ignore[assignment]
     import_module("pcaqs_airflow.stages.validate")
-    from pcaqs_airflow.core.scaling import warm_up
+    import_module("pcaqs_airflow.gate.page")
+    import_module("pcaqs_airflow.core.scaling").warm_up()
+
+
+def _validate(settings: Settings, run_name: str, quiet: bool) -> dict[str, Any] | PcaqsError:
     from pcaqs_airflow.stages import Job, run_stage
 
-    import_module("pcaqs_airflow.gate.page")
-    warm_up()
-    options = json.loads(requests.get())
-    with log_to_standard_error(options.pop("quiet")):
-        job = Job.open(options, options.pop("run"), AirflowConnections(), after="sample")
-        run_stage(job, "validate")
+    try:
+        with log_to_standard_error(quiet):
+            return run_stage(Job.of(settings, run_name, AirflowConnections()), "validate")
+    except PcaqsError as error:
+        return error

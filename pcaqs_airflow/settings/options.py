@@ -195,7 +195,10 @@ class Settings:
         SAMPLE, parse.moment, "The time that orders publications. Default: the run's."
     )
     overwrite: bool = _option(
-        PUBLISH, parse.flag, "Replace a destination that this product did not write.", False
+        PUBLISH,
+        parse.flag,
+        "Replace data that this product did not write, or a postdated sample.",
+        False,
     )
 
     @classmethod
@@ -265,6 +268,11 @@ class Settings:
     def require_size(self) -> None:
         if not (self.rate or self.rows or self.class_rates):
             raise SettingsError("Give the sample's size, as rate (such as 0.05) or as rows.")
+
+    def require_whole_job(self) -> None:
+        self.require("source")
+        self.require("destination")
+        self.require_size()
 
     @property
     def keyed(self) -> bool:

@@ -12,7 +12,9 @@ from pcaqs_airflow.errors import PcaqsError
 from pcaqs_airflow.settings import STAGES
 from pcaqs_airflow.stages.job import Job
 
-__all__ = ["Job", "run_job", "run_stage"]
+__all__ = ["Job", "StageRunner", "run_job", "run_stage"]
+
+StageRunner = Callable[[Job, str], dict[str, Any]]
 
 
 def run_stage(job: Job, stage: str) -> dict[str, Any]:
@@ -28,16 +30,8 @@ def run_stage(job: Job, stage: str) -> dict[str, Any]:
         raise
 
 
-def run_job(job: Job, passes_elsewhere: Callable[[Job], bool] | None = None) -> dict[str, Any]:
-    """Run every stage, and return the last one's result.
-
-    `passes_elsewhere` may run the validate stage in another process. Publication still needs that
-    stage's stored verdict.
-    """
-    job.settings.require("destination")
-    job.settings.require_size()
+def run_job(job: Job, run: StageRunner = run_stage) -> dict[str, Any]:
+    """Run every stage, and return the last one's result."""
+    job.settings.require_whole_job()
     with in_use(job.engine):
-        for stage in STAGES:
-            if not (stage == "validate" and passes_elsewhere and passes_elsewhere(job)):
-                result = run_stage(job, stage)
-    return result
+        return [run(job, stage) for stage in STAGES][-1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, TypeVar
@@ -31,6 +31,18 @@ class Job:
     engine: Engine
 
     @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        run_name: str,
+        connections: Connections,
+        progress: Progress | None = None,
+    ) -> Job:
+        """The run `job/run` in the workdir."""
+        run = RunFolder(locate(settings.require("workdir"), connections), run_name)
+        return cls(settings, run, connections, open_engine(settings, connections, progress))
+
+    @classmethod
     def open(
         cls,
         options: Mapping[str, Any],
@@ -40,28 +52,22 @@ class Job:
         *,
         after: str | None = None,
     ) -> Job:
-        """Open the run `job/run` in the workdir. Options not given are those of stage `after`."""
-        workdir = Settings.parse({"workdir": options.get("workdir")}).require("workdir")
-        run = RunFolder(locate(workdir, connections), run_name)
+        """The same, from options as given. Those not given are those of stage `after`."""
+        run = cls.of(Settings.parse({"workdir": options.get("workdir")}), run_name, connections).run
         recorded = manifest.options if after and (manifest := run.manifest(after)) else {}
         inherited = {name: value for name, value in recorded.items() if value != HIDDEN}
-        settings = Settings.parse({**inherited, **options})
-        return cls(settings, run, connections, open_engine(settings, connections, progress))
+        return cls.of(Settings.parse({**inherited, **options}), run_name, connections, progress)
 
     @classmethod
     def standalone(
-        cls, options: Mapping[str, Any], connections: Connections, progress: Progress | None = None
+        cls, settings: Settings, connections: Connections, progress: Progress | None = None
     ) -> Job:
         """A new run outside Airflow. Runs with the same destination are one job."""
-        settings, now = Settings.parse(options), datetime.now(UTC)
-        place = redact(str(open_sink(settings, connections).place))
+        now, place = datetime.now(UTC), redact(str(open_sink(settings, connections).place))
         job = folder_name(place, label=place.partition("?")[0].rpartition("/")[2])
         name = f"{job}/{now:%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:6]}"
-        defaults = {
-            "workdir": settings.workdir or default_workdir(),
-            "as_of": settings.as_of or now,
-        }
-        return cls.open({**options, **defaults}, name, connections, progress)
+        workdir, as_of = settings.workdir or default_workdir(), settings.as_of or now
+        return cls.of(replace(settings, workdir=workdir, as_of=as_of), name, connections, progress)
 
     @property
     def reference(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pcaqs_airflow.history.prune import prune
-from pcaqs_airflow.settings import STAGES
+from pcaqs_airflow.settings import STAGES, Settings
 from pcaqs_airflow.stages import Job, publish, run_job, run_stage
 from pcaqs_airflow.storage import locate
 from tests.faults.children import child, in_child
@@ -56,7 +56,8 @@ def undisturbed_rows(target):
     write_source(target)
     rows = {}
     for seed in SEEDS:
-        run_job(Job.standalone(options_for(target, "undisturbed", seed), target.connections))
+        settings = Settings.parse(options_for(target, "undisturbed", seed))
+        run_job(Job.standalone(settings, target.connections))
         rows[seed] = rows_in(target, "undisturbed")
     assert rows[0] != rows[1]
     return rows
