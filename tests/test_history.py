@@ -81,6 +81,30 @@ def test_rollback_steps_back_and_still_turns_backfills_away(week):
     assert week.run(7)["published"]
 
 
+def test_rollback_restores_a_deleted_destination(week):
+    week.run(1)
+    week.run(3)
+    sample = week.published()
+    week.destination.unlink()
+
+    assert week.command("rollback", week.destination)["run"] == "day3"
+    assert week.published().equals(sample)
+    week.destination.unlink()
+    week.command("rollback", week.destination, "--run", "day1")
+    assert not week.run(2)["published"]
+    other = week.destination.with_name("other.parquet")
+    assert "nothing to roll back" in week.command("rollback", other, code=2)["error"]
+
+
+def test_overwrite_replaces_a_postdated_sample_and_no_other_newer_one(week, caplog):
+    week.run(1, as_of="2920-01-01")
+    assert not week.run(2)["published"]
+    assert "in the future" in caplog.text
+    assert not week.run(3, as_of="2919-01-01", overwrite=True)["published"]
+    assert week.run(5, overwrite=True)["published"]
+    assert not week.run(4, overwrite=True)["published"]
+
+
 def test_rollback_takes_only_an_intact_sample_that_passed(week):
     week.run(1)
     week.refuse(2)

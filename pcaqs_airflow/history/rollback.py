@@ -5,14 +5,13 @@ from __future__ import annotations
 import uuid
 from collections.abc import Iterator
 from dataclasses import replace
-from datetime import datetime
 from typing import Any
 
 import pyarrow as pa
 
 from pcaqs_airflow.artifacts import Shelf
 from pcaqs_airflow.errors import DestinationError, SettingsError
-from pcaqs_airflow.history.runs import Run, list_runs
+from pcaqs_airflow.history.runs import Run, list_runs, run_last_published_to
 from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.stages.artifacts import PARTS, load_staged
 from pcaqs_airflow.stages.staging import write_part
@@ -24,24 +23,29 @@ from pcaqs_airflow.tables.sinks import Occupant, StagedSample, Stamp, destinatio
 def rollback(settings: Settings, run_id: str | None, connections: Connections) -> dict[str, Any]:
     """Restore the run `run_id`, or else the newest published one before the present one.
 
-    The destination keeps its `as_of`, so a backfill that was too late stays too late.
+    A destination that was deleted gets its last publication back. The destination keeps its
+    `as_of`, so a backfill that was too late stays too late.
     """
     workdir = locate(settings.require("workdir"), connections)
     sink = open_sink(settings, connections)
     destination = destination_name(settings, sink)
     present = sink.occupant()
-    if not (present and present.stamp):
+    held = present.stamp if present else None
+    last = held.run if held else None if present else run_last_published_to(workdir, destination)
+    if not last:
         raise DestinationError(
             f"{destination} holds no sample that this product published, so there is nothing to "
-            "roll back. Check the destination."
+            "roll back. Check the destination and the workdir."
         )
-    runs = list_runs(workdir, present.stamp.run.partition("/")[0])
+    runs = list_runs(workdir, last.partition("/")[0])
     if not runs:
         raise SettingsError(
             f"workdir {workdir} has no run of the job that published {destination}. "
             "Give that job's workdir."
         )
-    run = _named(runs, run_id) if run_id else _previous(runs, present.stamp, destination)
+    run = (
+        _previous(runs, last, destination) if held and not run_id else _named(runs, run_id or last)
+    )
     if "load_sql" in run.manifests["validate"].options and not settings.load_sql:
         raise SettingsError("This job has load_sql, which is never stored. Give it here too.")
 
@@ -54,8 +58,9 @@ def rollback(settings: Settings, run_id: str | None, connections: Connections) -
         return True
 
     staged = load_staged(run.folder, run.manifests["sample"])
-    as_of = max(present.stamp.as_of, staged.stamp.as_of, key=datetime.fromisoformat)
-    stamp = Stamp(uuid.uuid4().hex, run.folder.name, as_of)
+    sink.check(staged.schema)
+    earlier = [held.moment] if held else [r.as_of for r in runs if r.status == "published"]
+    stamp = Stamp(uuid.uuid4().hex, run.folder.name, max([*earlier, run.as_of]).isoformat())
     shelf = Shelf(staged.shelf.folder / PARTS / f"rollback-{stamp.sample_id}")
     try:
         if sink.single_file:  # The stamp is in its footer, so the file is written again.
@@ -65,7 +70,7 @@ def rollback(settings: Settings, run_id: str | None, connections: Connections) -
     finally:
         shelf.folder.remove()
     run.folder.record_publication(destination)
-    return {**run.summary(), "destination": destination, "replaced": present.stamp.run}
+    return {**run.summary(), "destination": destination, "replaced": held and held.run}
 
 
 def _named(runs: list[Run], run_id: str) -> Run:
@@ -79,10 +84,10 @@ def _named(runs: list[Run], run_id: str) -> Run:
     raise SettingsError(f"This job has no run {run_id!r}. `pcaqs history` lists its runs.")
 
 
-def _previous(runs: list[Run], present: Stamp, destination: str) -> Run:
+def _previous(runs: list[Run], present: str, destination: str) -> Run:
     names = [run.folder.name for run in runs]
-    if present.run in names:
-        place = names.index(present.run)
+    if present in names:
+        place = names.index(present)
         here = runs[place].facts.get("destination")
         for run in runs[place + 1 :]:
             if run.status == "published" and here in (None, run.facts["destination"]):

@@ -104,6 +104,13 @@ def last_publication(workdir: Location, job: str) -> dict[str, str]:
         return {}
 
 
+def run_last_published_to(workdir: Location, destination: str) -> str | None:
+    """By the jobs' notes, for when the destination is gone. None unless one job names it."""
+    notes = (last_publication(workdir, job) for job in _folders(workdir))
+    runs = [note["run"] for note in notes if note.get("destination") == destination]
+    return runs[0] if len(runs) == 1 else None
+
+
 def _folders(parent: Location) -> Iterator[str]:
     parent.fs.invalidate_cache()
     try:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from pcaqs_airflow.errors import GateRefusedError, SettingsError
 from pcaqs_airflow.stages.artifacts import EXTRACT, load_staged
 from pcaqs_airflow.stages.guards import check_may_replace, check_source_is_spared
 from pcaqs_airflow.stages.job import Job
-from pcaqs_airflow.tables.sinks import Occupant, StagedSample, destination_name
+from pcaqs_airflow.tables.sinks import Occupant, StagedSample, Stamp, destination_name
 from pcaqs_airflow.tables.sources import open_source
 
 log = logging.getLogger(__name__)
@@ -32,18 +32,21 @@ def publish(job: Job) -> dict[str, Any]:
 
     staged = load_staged(job.run, attempt.earlier["sample"])
     job.sink.check(staged.schema)
-    newer: list[str] = []
+    newer: list[Stamp] = []
 
     def should_write(occupant: Occupant | None) -> bool:
         check_may_replace(job, occupant)
-        held = occupant and occupant.stamp
-        if held and datetime.fromisoformat(held.as_of) > datetime.fromisoformat(staged.stamp.as_of):
-            newer.append(held.as_of)
+        held = occupant.stamp if occupant else None
+        forced = held and job.settings.overwrite and _is_postdated(held, staged.stamp)
+        if held and held.moment > staged.stamp.moment and not forced:
+            newer.append(held)
         return not newer and held != staged.stamp
 
     job.sink.publish(staged, should_write)
     if newer:
-        log.warning("Not published: %s holds a newer sample, as of %s", destination, newer[0])
+        log.warning("Not published: %s holds a newer sample, as of %s", destination, newer[0].as_of)
+        if _is_postdated(newer[0], staged.stamp):
+            log.warning("That time is in the future. If it was a mistake, run once with overwrite.")
     else:
         job.run.record_publication(destination)
         log.info("Published %s rows to %s", f"{staged.rows:,}", destination)
@@ -56,6 +59,11 @@ def publish(job: Job) -> dict[str, Any]:
         **{name: verdict.facts[name] for name in ("rows", "source_rows", "metrics", "report")},
     }
     return attempt.finish(facts, [])
+
+
+def _is_postdated(held: Stamp, own: Stamp) -> bool:
+    """Whether only the held sample is dated further ahead than clocks and time zones explain."""
+    return own.moment <= datetime.now(UTC) + timedelta(days=1) < held.moment
 
 
 def _checksum(staged: StagedSample) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from typing import Protocol
 
 import pyarrow as pa
@@ -27,6 +28,10 @@ class Stamp:
     sample_id: str
     run: str
     as_of: str
+
+    @property
+    def moment(self) -> datetime:
+        return datetime.fromisoformat(self.as_of)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
