@@ -31,7 +31,7 @@ test-lowest: $(call installed,$(lowest_venv)) ## Run the provider's tests on the
 	$(lowest_venv)/$(pytest) tests/provider
 
 clean: ## Remove the environments and the demo's files
-	rm -rf .venv .venv-demo .venv-lowest .demo
+	rm -rf .venv .venv-demo .venv-lowest .demo .azurite
 
 .venv-demo/.installed: requirements = -e ".[demo]"
 .venv/.installed: requirements = -e ".[$(TEST_EXTRAS)]"

@@ -17,7 +17,10 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # It would ask Google about each bucket.
+    GCSFS_NO_TELEMETRY="true",
     GX_ANALYTICS_ENABLED="false",
+    NO_GCE_CHECK="true",
     PCAQS_WORKDIR=f"{_HOME.name}/workdir",
     SCARF_ANALYTICS="false",
 )

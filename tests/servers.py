@@ -1,4 +1,4 @@
-"""PostgreSQL, MariaDB and S3 on loopback, each with storage that ends with it.
+"""PostgreSQL, MariaDB and object stores on loopback, each with storage that ends with it.
 
 `postgres` and `mariadb` are fixtures that give a test an empty database of its own.
 """
@@ -15,7 +15,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -117,12 +117,32 @@ def running_mariadb() -> Iterator[Database]:
             yield database
 
 
-@contextmanager
-def running_s3() -> Iterator[str]:
+def running_s3() -> AbstractContextManager[str]:
     """The endpoint of a moto server."""
-    port = free_port()
-    command = [Path(sys.executable).with_name("moto_server"), "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    return _listening([Path(sys.executable).with_name("moto_server"), "-H", "127.0.0.1", "-p"])
+
+
+def running_gcs() -> AbstractContextManager[str]:
+    program = Path(sys.executable).with_name("gcp-storage-emulator")
+    return _listening([program, "start", "--in-memory", "-H", "127.0.0.1", "--port"])
+
+
+def running_azure(account: str, key: str) -> AbstractContextManager[str]:
+    program = _program(
+        "azurite-blob", [str(Path(__file__).parents[1] / ".azurite/node_modules/.bin")]
+    )
+    options = ["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck"]
+    command = [program, *options, "--blobHost", "127.0.0.1", "--blobPort"]
+    return _listening(command, AZURITE_ACCOUNTS=f"{account}:{key}")
+
+
+@contextmanager
+def _listening(command: list[Any], **environment: str) -> Iterator[str]:
+    """Run `command` with a free port as its last argument, and yield its endpoint."""
+    port, nowhere = free_port(), subprocess.DEVNULL
+    with subprocess.Popen(
+        [*command, str(port)], stdout=nowhere, stderr=nowhere, env=os.environ | environment
+    ) as server:
         try:
             for _ in range(600):
                 with socket.socket() as probe:
@@ -130,10 +150,10 @@ def running_s3() -> Iterator[str]:
                         break
                 time.sleep(0.1)
             else:
-                pytest.fail("moto_server did not start")
+                pytest.fail(f"{command[0]} did not start")
             yield f"http://127.0.0.1:{port}"
         finally:
-            server.terminate()
+            server.kill()
 
 
 def _program(name: str, folders: list[str]) -> str:

@@ -1,15 +1,18 @@
 """Files in any fsspec store, addressed as `scheme://connection@bucket/key` or a local path."""
 
-from pcaqs_airflow.storage.location import PARTIAL, Location, version_of
+from pcaqs_airflow.storage.location import PARTIAL, Location
+from pcaqs_airflow.storage.object_stores import OBJECT_STORES, only_over, version_of
 from pcaqs_airflow.storage.s3 import BLOCK_BYTES, S3_SCHEMES
 from pcaqs_airflow.storage.uris import Connections, locate
 
 __all__ = [
     "BLOCK_BYTES",
+    "OBJECT_STORES",
     "PARTIAL",
     "S3_SCHEMES",
     "Connections",
     "Location",
     "locate",
+    "only_over",
     "version_of",
 ]

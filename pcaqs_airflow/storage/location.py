@@ -17,6 +17,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from pcaqs_airflow.errors import AccessError
+from pcaqs_airflow.storage.object_stores import OBJECT_STORES
 from pcaqs_airflow.storage.s3 import (
     BLOCK_BYTES,
     PASSING_DENIALS,
@@ -26,8 +27,7 @@ from pcaqs_airflow.storage.s3 import (
 )
 
 PARTIAL = f"{'[0-9a-f]' * 32}.partial"
-"""How the name of an unfinished local file ends, as a glob or a regular expression."""
-_VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "last_modified", "created")
+"""How the name of an unfinished file ends, as a glob or a regular expression."""
 _UNUSABLE_PATH = (errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
@@ -91,7 +91,10 @@ class Location:
         """Every file at or below this path, in order of path."""
         self.fs.invalidate_cache()
         with self.faults_sorted("list"):
-            return dict(sorted(self.fs.find(self.path, detail=True).items()))
+            found = self.fs.find(self.path, detail=True)
+            if isinstance(found, list):  # adlfs gives no details when the path is a file.
+                return {path: self.fs.info(path) for path in found}
+        return dict(sorted(found.items()))
 
     def read_bytes(self) -> bytes:
         self.fs.invalidate_cache(self.path)
@@ -112,9 +115,9 @@ class Location:
             file.write(data)
 
     @contextmanager
-    def create(self, **s3_conditions: str) -> Iterator[IO[bytes]]:
+    def create(self, **conditions: Any) -> Iterator[IO[bytes]]:
         """Write a file that appears whole on success, and not at all on failure."""
-        writing = self._write_aside() if self.is_local else self._upload(s3_conditions)
+        writing = self._upload(conditions) if self.scheme in OBJECT_STORES else self._write_aside()
         try:
             with self.faults_sorted("write"), writing as file:
                 yield file
@@ -124,7 +127,7 @@ class Location:
             raise
 
     def hidden_sibling(self, suffix: str) -> Path:
-        """A local name beside this one, which fits even if this one is as long as names can be."""
+        """A name beside this one, which fits even if this one is as long as names can be."""
         return Path(self.path).with_name(f".{self.name[:50]}.{suffix}")
 
     def partials(self) -> list[Path]:
@@ -135,30 +138,27 @@ class Location:
     @contextmanager
     def _write_aside(self) -> Iterator[IO[bytes]]:
         partial = self.hidden_sibling(f"{uuid.uuid4().hex}.partial")
-        partial.parent.mkdir(parents=True, exist_ok=True)
+        self.fs.makedirs(str(partial.parent), exist_ok=True)
+        # fsspec's local move would put the file inside a folder that has this name.
+        open_file, move = (open, os.replace) if self.is_local else (self.fs.open, self.fs.mv)
         try:
-            with partial.open("wb") as file:
+            with open_file(str(partial), "wb") as file:
                 yield file
-            partial.replace(self.path)
-        finally:
-            partial.unlink(missing_ok=True)
+            move(str(partial), self.path)
+        except BaseException:
+            with suppress(OSError):
+                self.fs.rm_file(str(partial))
+            raise
 
     @contextmanager
-    def _upload(self, s3_conditions: Mapping[str, str]) -> Iterator[Any]:
-        # S3 commits on closing, so that a small file is one request. s3fs passes the conditions
-        # to whichever call commits: PUT or CompleteMultipartUpload.
-        is_s3 = self.scheme in S3_SCHEMES
-        upload = self.fs.open(
-            self.path, "wb", block_size=BLOCK_BYTES, autocommit=is_s3, **s3_conditions
-        )
+    def _upload(self, conditions: Mapping[str, Any]) -> Iterator[Any]:
+        # The conditions go with whichever request commits, which is sent on closing.
+        upload = self.fs.open(self.path, "wb", block_size=BLOCK_BYTES, **conditions)
         try:
-            yield GrowingParts(upload) if is_s3 else upload
+            yield GrowingParts(upload) if self.scheme in S3_SCHEMES else upload
             upload.close()
-            if not is_s3:
-                upload.commit()
         except BaseException:
-            if is_s3:
-                upload.closed = True  # Or it would commit when it is collected.
+            upload.closed = True  # Or it would commit when it is collected.
             with suppress(Exception):
                 upload.discard()
             raise
@@ -172,8 +172,3 @@ class Location:
             for folder, _, _ in os.walk(self.path, topdown=False):
                 with suppress(OSError):
                     Path(folder).rmdir()
-
-
-def version_of(info: Mapping[str, Any]) -> str:
-    """A mark that changes when the file is written again."""
-    return next((str(info[name]) for name in _VERSION_FIELDS if info.get(name)), "")

@@ -1,5 +1,6 @@
 import hashlib
 import stat
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -44,6 +45,12 @@ def test_a_large_upload_loses_a_race_to_create(bench, s3, large):
     sink(uri).publish(large, only_if_absent)
     assert sink(uri).occupant() == Occupant(rivals[0].stamp)
     assert not s3.fs.list_multipart_uploads(s3.bucket)
+
+
+def test_parts_staged_for_a_table_are_refused(bench, tmp_path):
+    sample = bench.stage({"x": [1]})
+    with pytest.raises(DestinationError, match="staged in parts"):
+        sink(tmp_path / "a.parquet").publish(replace(sample, parts=sample.parts * 2), always)
 
 
 def test_a_large_upload_names_the_version_that_it_replaces(bench, s3, large):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
@@ -14,6 +16,7 @@ from pcaqs_airflow.storage import (
     Connections,
     Location,
     locate,
+    only_over,
     version_of,
 )
 from pcaqs_airflow.tables.parquet import open_parquet
@@ -52,14 +55,19 @@ class ParquetSink:
 
     def publish(self, sample: StagedSample, should_write: ShouldWrite) -> None:
         self.check(sample.schema)
+        if len(sample.parts) > 1:
+            raise DestinationError(
+                f"This sample was staged in parts, for a table, and {self.place} is one file. "
+                "Clear the sample task and those after it, with this destination."
+            )
         with self.place.faults_sorted("write"):
             if self.place.is_local:
                 self._publish_locally(sample, should_write)
             else:
                 until_committed(lambda: self._try_upload(sample, should_write), self.place)
 
-    def _look(self) -> tuple[Occupant | None, str | None]:
-        """The occupant and its version, read again if it is replaced meanwhile."""
+    def _look(self) -> tuple[Occupant | None, Mapping[str, Any] | None]:
+        """The occupant and its details, read again if it is replaced meanwhile."""
         info = self.place.info()
         while info and info["type"] != "directory":
             try:
@@ -70,12 +78,12 @@ class ParquetSink:
             except (SourceError, FileNotFoundError):
                 stamp = None
             except OSError:  # S3 refuses to go on with a file that has been replaced.
-                if version_of(self.place.info() or {}) == version_of(info):
+                if self._is_still(info):
                     raise
                 stamp = None
-            before, info = version_of(info), self.place.info()
-            if info and version_of(info) == before:
-                return Occupant(stamp), before
+            if self._is_still(info):
+                return Occupant(stamp), info
+            info = self.place.info()
         return (Occupant(None) if info else None), None
 
     def _publish_locally(self, sample: StagedSample, should_write: ShouldWrite) -> None:
@@ -86,15 +94,21 @@ class ParquetSink:
                     copy_verified(sample, *sample.parts, to=file)
 
     def _try_upload(self, sample: StagedSample, should_write: ShouldWrite) -> bool:
-        occupant, version = self._look()
+        occupant, seen = self._look()
         if not should_write(occupant):
             return True
-        unchanged = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
         try:
-            with self.place.create(**unchanged if self.place.scheme in S3_SCHEMES else {}) as file:
+            with self.place.create(**only_over(self.place.scheme, seen)) as file:
                 copy_verified(sample, *sample.parts, to=file)
+                # In a store that takes no conditions, this leaves a rival only the commit itself.
+                if not self._is_still(seen):
+                    raise FileExistsError(str(self.place))
         except OSError:
-            if self._look()[1] == version:
+            if self._is_still(seen):
                 raise
             return False
         return True
+
+    def _is_still(self, seen: Mapping[str, Any] | None) -> bool:
+        now = self.place.info()
+        return version_of(now) == version_of(seen) if now and seen else now == seen
