@@ -14,32 +14,46 @@ from typing import Any
 
 import great_expectations as gx
 import pandas as pd
-from great_expectations.data_context.data_context.context_factory import project_manager
+from great_expectations.data_context import project_manager
 from great_expectations.data_context.types.base import ProgressBarsConfig
 from great_expectations.exceptions import DataContextRequiredError
 from great_expectations.expectations.expectation import Expectation
 
 from pcaqs_airflow.gate.expectations import SampleExpectation
+from pcaqs_airflow.gate.labels import LEAST_NAMED_ROWS
+from pcaqs_airflow.gate.user_dates import dated_arguments
 
 _NAME = "pcaqs_gate"
 _PLACE = "pcaqs_place"
 _COUNTS = re.compile(r"(element|missing|unexpected)_(count|percent)(_total|_nonmissing)?")
 # These observe a count, a name or a type. A minimum, a median or a set is a row's own value.
 _SAFE_OBSERVATIONS = re.compile(
-    r"expect_table_|expect_column_(proportion_of_|unique_value_count_|mean_|stdev_|sum_"
+    r"expect_table_|expect_column_(proportion_of_|unique_value_count_"
     r"|kl_divergence_|values_to_be_(of_type|in_type_list))"
 )
+_AGGREGATES = re.compile(r"expect_column_(mean|stdev|sum)_")
 _ERROR_TYPE = re.compile(r"^([\w.]+(?:Error|Exception))\b", re.MULTILINE)
 _ONE_AT_A_TIME = threading.RLock()
 
 
 @dataclass(frozen=True)
 class CheckpointResult:
-    """The suite and its result in GX's JSON forms. `results` is in the suite's order."""
+    """Each expectation's result in GX's JSON form, in the suite's order."""
 
-    success: bool
-    suite: dict[str, Any]
     results: list[dict[str, Any]]
+
+    @property
+    def success(self) -> bool:
+        """GX would pass an empty suite."""
+        return bool(self.results) and all(result["success"] for result in self.results)
+
+    @property
+    def suite(self) -> dict[str, Any]:
+        return {
+            "name": _NAME,
+            "expectations": [result["expectation_config"] for result in self.results],
+            "meta": {"great_expectations_version": gx.__version__},
+        }
 
     def to_json_dict(self) -> dict[str, Any]:
         passed, count = sum(result["success"] for result in self.results), len(self.results)
@@ -57,11 +71,16 @@ class CheckpointResult:
 
 
 def run_checkpoint(expectations: Sequence[Expectation], frame: pd.DataFrame) -> CheckpointResult:
-    """Succeed only if there are expectations, and every one was evaluated and succeeded."""
-    numbered = [
-        expectation.copy(update={"id": None, "meta": {**(expectation.meta or {}), _PLACE: place}})
-        for place, expectation in enumerate(expectations)
-    ]
+    """An expectation that GX leaves out of its results counts as failed."""
+    numbered, parameters = [], {}
+    for place, expectation in enumerate(expectations):
+        meta = {**(expectation.meta or {}), _PLACE: place}  # GX reorders the results.
+        changes: dict[str, Any] = {"id": None, "meta": meta}
+        # Parameters alone reach a metric without passing through JSON.
+        for key, value in dated_arguments(expectation, frame).items():
+            parameters[f"{key}_{place}"] = value
+            changes[key] = {"$PARAMETER": f"{key}_{place}"}
+        numbered.append(expectation.copy(update=changes))
     with _private_context() as context:
         asset = context.data_sources.add_pandas(_NAME).add_dataframe_asset("sample")
         definition = gx.ValidationDefinition(
@@ -74,20 +93,12 @@ def run_checkpoint(expectations: Sequence[Expectation], frame: pd.DataFrame) -> 
             validation_definitions=[context.validation_definitions.add(definition)],
             result_format="BASIC",
         )
-        outcome = context.checkpoints.add(checkpoint).run(batch_parameters={"dataframe": frame})
+        outcome = context.checkpoints.add(checkpoint).run({"dataframe": frame}, parameters)
     [validation] = outcome.run_results.values()
-    by_place = {found.expectation_config.meta[_PLACE]: found for found in validation.results}
-    configurations = [_configuration(expectation) for expectation in expectations]
-    results = [
-        _stripped(expectation, configuration, by_place.get(place))
-        for place, (expectation, configuration) in enumerate(
-            zip(expectations, configurations, strict=True)
-        )
-    ]
-    success = bool(outcome.success and results and all(result["success"] for result in results))
-    meta = {"great_expectations_version": gx.__version__}
-    suite = {"name": _NAME, "expectations": configurations, "meta": meta}
-    return CheckpointResult(success, suite, results)
+    found = {result.expectation_config.meta[_PLACE]: result for result in validation.results}
+    return CheckpointResult(
+        [_stripped(each, found.get(place), frame) for place, each in enumerate(expectations)]
+    )
 
 
 @contextmanager
@@ -100,7 +111,7 @@ def _private_context() -> Iterator[Any]:
     with _ONE_AT_A_TIME, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            previous = project_manager._project
+            previous = project_manager._project  # GX 1.9 has no public way to read it.
         except DataContextRequiredError:
             previous = None
         heard = logger.handlers, logger.propagate
@@ -114,25 +125,20 @@ def _private_context() -> Iterator[Any]:
             project_manager.set_project(previous)
 
 
-def _configuration(expectation: Expectation) -> dict[str, Any]:
-    return {k: v for k, v in expectation.configuration.to_json_dict().items() if k != "id"}
-
-
-def _stripped(
-    expectation: Expectation, configuration: dict[str, Any], found: Any
-) -> dict[str, Any]:
+def _stripped(expectation: Expectation, found: Any, frame: pd.DataFrame) -> dict[str, Any]:
     result = (found.to_json_dict().get("result") or {}) if found is not None else {}
     if not isinstance(expectation, SampleExpectation):
-        safe = _SAFE_OBSERVATIONS.match(expectation.expectation_type)
+        safe = _observes_no_row(expectation, frame)
         result = {
             key: None if isinstance(value, float) and not math.isfinite(value) else value
             for key, value in result.items()
             if _COUNTS.fullmatch(key) or (safe and key == "observed_value")
         }
     error = "NotEvaluated" if found is None else _error_type(found.exception_info)
+    configuration = expectation.configuration.to_json_dict()
     return {
         "success": error is None and bool(found.success),
-        "expectation_config": configuration,
+        "expectation_config": {key: v for key, v in configuration.items() if key != "id"},
         "result": result,
         "exception_info": {
             "raised_exception": error is not None,
@@ -140,6 +146,17 @@ def _stripped(
             "exception_traceback": None,
         },
     }
+
+
+def _observes_no_row(expectation: Expectation, frame: pd.DataFrame) -> bool:
+    kind, arguments = expectation.expectation_type, expectation.configuration.kwargs
+    if not type(expectation).__module__.startswith("great_expectations."):
+        return False
+    if _AGGREGATES.match(kind) and not arguments.get("row_condition"):
+        # The mean of one value is that value, and the sum of text is all of it.
+        values = frame.get(arguments["column"], pd.Series())
+        return pd.api.types.is_numeric_dtype(values) and values.count() >= LEAST_NAMED_ROWS
+    return bool(_SAFE_OBSERVATIONS.match(kind))
 
 
 def _error_type(info: Any) -> str | None:

@@ -13,7 +13,7 @@ from pcaqs_airflow.storage import Connections, locate
 
 
 def suite_entries(settings: Settings, connections: Connections) -> list[Any]:
-    """Empty without a suite. GX would pass an empty one, so that is refused."""
+    """Its expectations, each with the file's parameters. An empty suite would pass, so fails."""
     suite = settings.suite
     entries = _read(suite, connections) if isinstance(suite, str) else suite
     if suite is not None and not entries:
@@ -33,7 +33,10 @@ def _read(uri: str, connections: Connections) -> Any:
         )
     try:
         document = json.loads(place.read_bytes())
-        return list(document["expectations"] if isinstance(document, dict) else document)
+        if not isinstance(document, dict):
+            return list(document)
+        parameters = document.get("suite_parameters")
+        return [{**entry, "suite_parameters": parameters} for entry in document["expectations"]]
     except (ValueError, KeyError, TypeError, IsADirectoryError):
         raise SettingsError(
             f'{place} is not a GX suite. It must be JSON with a list of "expectations".'

@@ -18,13 +18,16 @@ from pcaqs_airflow.gate.own_suite import own_expectations
 from pcaqs_airflow.gate.portraits import column_reports
 from pcaqs_airflow.gate.reference import Reference
 from pcaqs_airflow.gate.report import Assertion, Drift, Metric, Report, figure
-from pcaqs_airflow.gate.user_suite import named_columns, needed_frame, user_expectations
+from pcaqs_airflow.gate.user_frame import named_columns, needed_frame
+from pcaqs_airflow.gate.user_suite import user_expectations
 from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.storage import Connections
 from pcaqs_airflow.tables.table import Table
 
 _WEAK_UNITS = 100
 _CLOSE = 1.25
+_BOUNDS = ("min_value", "max_value", "value", "mostly")
+_COUNTED = ("unexpected", "missing", "element")
 _MAY_BE_CHANCE = (
     "It is close to its limit, so this may be chance: about one honest sample in 2,000 or fewer "
     "is refused. Try another seed or a larger sample; a second refusal means a real fault."
@@ -110,8 +113,8 @@ def _assertion(result: dict[str, Any], own: bool, names: list[str]) -> tuple[Ass
         detail = f"it raised {error}, whose message is withheld since it may quote a row"
     elif "metric" in details:
         detail = f"{details['metric']} {figure(details['value'])}, limit {figure(details['limit'])}"
-    elif found.get("unexpected_count") is not None:
-        detail = f"{found['unexpected_count']:,} of {found['element_count']:,} rows are unexpected"
+    elif counts := _counts(found):
+        detail = counts
     elif "observed_value" in found:
         detail = f"observed {found['observed_value']}"[:200]
     else:
@@ -125,7 +128,12 @@ def _assertion(result: dict[str, Any], own: bool, names: list[str]) -> tuple[Ass
     return assertion, details.get("reasons") or [f"{name}{where} failed{limits}: {detail}."]
 
 
-_BOUNDS = ("min_value", "max_value", "value", "mostly")
+def _counts(found: dict[str, Any]) -> str:
+    unexpected, missing, rows = (found.get(f"{key}_count") for key in _COUNTED)
+    if rows is not None:
+        return "" if unexpected is None else f"{unexpected:,} of {rows:,} rows are unexpected"
+    counts = {"unexpected": unexpected, "missing": missing}  # Of distinct values, not of rows.
+    return ", ".join(f"{word} values: {n:,}" for word, n in counts.items() if n is not None)
 
 
 def _in_words(
