@@ -14,6 +14,7 @@ from pcaqs_airflow.artifacts.shelf import Shelf, Stored
 
 _BUCKET_BYTES = 2**25
 _MOST_BUCKETS = 2**16 - 1
+_READS_AT_ONCE = 64
 
 
 def bucket_count(rows: int, record_bytes: int) -> int:
@@ -43,14 +44,24 @@ def write_spill(shelf: Shelf, name: str, records: NDArray[np.void], buckets: int
 def read_bucket(
     shelf: Shelf, files: list[SpillFile], bucket: int, record: np.dtype
 ) -> Iterator[NDArray[np.void]]:
-    """The bucket's records from each file in turn."""
-    for file in files:
-        location = shelf.folder / file.name
-        start, end = file.offsets[bucket : bucket + 2]
-        try:
-            data = location.fs.cat_file(location.path, start=start, end=end) if end > start else b""
-        except FileNotFoundError:
-            raise shelf.fault(Stored(file.name, ""), "is missing") from None
-        if zlib.crc32(data) != file.checksums[bucket]:
+    """The bucket's records from each file in turn. An object store is asked for many at once."""
+    for first in range(0, len(files), _READS_AT_ONCE):
+        some = files[first : first + _READS_AT_ONCE]
+        held = [file for file in some if file.offsets[bucket] < file.offsets[bucket + 1]]
+        sections = _sections(shelf, held, bucket)
+        yield from (np.frombuffer(sections.get(file.name, b""), record) for file in some)
+
+
+def _sections(shelf: Shelf, files: list[SpillFile], bucket: int) -> dict[str, bytes]:
+    paths = [(shelf.folder / file.name).path for file in files]
+    starts, ends = ([file.offsets[edge] for file in files] for edge in (bucket, bucket + 1))
+    answers = shelf.folder.fs.cat_ranges(paths, starts, ends, on_error="return") if files else []
+    for file, answer in zip(files, answers, strict=True):
+        if isinstance(answer, FileNotFoundError):
+            raise shelf.fault(Stored(file.name, ""), "is missing")
+        if isinstance(answer, BaseException):
+            with (shelf.folder / file.name).faults_sorted("read"):
+                raise answer
+        if zlib.crc32(answer) != file.checksums[bucket]:
             raise shelf.fault(Stored(file.name, ""), "has changed since it was written")
-        yield np.frombuffer(data, record)
+    return {file.name: answer for file, answer in zip(files, answers, strict=True)}
