@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,16 +14,25 @@ from pcaqs_airflow.provider.datasets import file_dataset
 from pcaqs_airflow.settings import parsers
 
 _EVENT_FACTS = ("destination", "rows", "source_rows", "metrics", "sha256", "as_of", "run", "report")
-_TEMPLATE = re.compile(r"\{[{%#]")
+# A template, or a character at which Airflow would cut the URI, so that two files shared one.
+_UNFIT_FOR_A_URI = re.compile(r"\{[{%]|[#?]")
 
 
 def default_asset(destination: Any, name: str) -> Asset:
     """A file known at parse time goes by its URI, less the connection. Anything else by `name`."""
     with suppress(ValueError):  # It is an XComArg, or a URI that Airflow will not have.
         place = parsers.location(destination)
-        if not _TEMPLATE.search(place) and (dataset := file_dataset(place)):
+        if not _UNFIT_FOR_A_URI.search(place) and (dataset := file_dataset(place)):
             return Asset(dataset.uri)
     return Asset(name)
+
+
+def outlets_of(asset: Asset | None, outlets: Any, destination: Any, name: str) -> list[Any]:
+    """A publish task's outlets, the sample's own asset first."""
+    listed = list(outlets) if isinstance(outlets, Collection) else [outlets] if outlets else []
+    if asset is None:
+        return listed or [default_asset(destination, name)]
+    return [asset, *(outlet for outlet in listed if outlet != asset)]
 
 
 def describe_publication(events: Any, outlets: Iterable[Any], result: Mapping[str, Any]) -> None:

@@ -10,6 +10,10 @@ if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
 
+class UnknownConnectionError(SettingsError):
+    """A task retries it, since Airflow gives the same answer while a secrets backend is down."""
+
+
 class AirflowConnections:
     def connection(self, conn_id: str) -> Any:
         from airflow.exceptions import AirflowNotFoundException
@@ -18,7 +22,7 @@ class AirflowConnections:
         try:
             return BaseHook.get_connection(conn_id)
         except AirflowNotFoundException:
-            raise SettingsError(
+            raise UnknownConnectionError(
                 f"Airflow has no connection {conn_id!r}. Correct the id in the URI, or define "
                 f"the connection (for example as AIRFLOW_CONN_{conn_id.upper()})."
             ) from None

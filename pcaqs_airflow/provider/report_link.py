@@ -10,6 +10,8 @@ from airflow.sdk import BaseOperatorLink
 
 URL_PREFIX = "/pcaqs"
 ROUTE = "/reports/{dag_id}"
+# Regions tell the passes of a loop apart. Older versions of Airflow have neither.
+_COORDINATES = ("run_id", "task_id", "map_index", "try_number", "region_id", "region_index")
 
 
 class ReportLink(BaseOperatorLink):
@@ -26,7 +28,7 @@ class ReportLink(BaseOperatorLink):
         if not reference:
             return ""
         path = ROUTE.format(dag_id=quote(ti_key.dag_id))
-        task = {name: getattr(ti_key, name) for name in ("run_id", "task_id", "map_index")}
+        task = {name: getattr(ti_key, name, None) for name in _COORDINATES}
         query = urlencode({name: value for name, value in task.items() if value is not None})
         base = conf.get("api", "base_url", fallback=None) or ""
         return f"{base.rstrip('/')}{URL_PREFIX}{path}?{query}#{urlencode(reference)}"

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 from contextlib import suppress
+from typing import Annotated, Any
+from uuid import UUID
 
 from airflow.api_fastapi.core_api.security import DagAccessEntity, requires_access_dag
 from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
-from fastapi import Depends, FastAPI, HTTPException
+from fastapi import Depends, FastAPI, HTTPException, Query
 from fastapi.responses import HTMLResponse
 
 from pcaqs_airflow.artifacts import RunFolder
@@ -36,9 +39,25 @@ app = FastAPI(
 
 
 @app.get(ROUTE)
-def report(dag_id: str, run_id: str, task_id: str, map_index: int = -1) -> HTMLResponse:
+def report(
+    dag_id: str,
+    run_id: Annotated[str, Query(min_length=1)],
+    task_id: str,
+    map_index: int = -1,
+    try_number: int | None = None,
+    region_id: UUID | None = None,
+    region_index: int | None = None,
+) -> HTMLResponse:
+    link = _stored_link(
+        dag_ids=dag_id,
+        run_id=run_id,
+        task_ids=task_id,
+        map_indexes=map_index if region_index is None else region_index,
+        try_number=try_number,
+        region_id=region_id,
+    )
     # Users can edit XComs, so the stored link is believed only if it names this DAG run's folder.
-    reference = reference_in(_stored_link(dag_id, run_id, task_id, map_index))
+    reference = reference_in(link)
     workdir, name = reference.get("workdir", ""), reference.get("run", "")
     in_a_store = workdir.startswith(("/", *(f"{scheme}://" for scheme in _STORES)))
     if not (in_a_store and belongs_to(name, dag_id, run_id)):
@@ -54,16 +73,10 @@ def report(dag_id: str, run_id: str, task_id: str, map_index: int = -1) -> HTMLR
     raise HTTPException(404, redact(f"Cannot read the report in {workdir}/{name}. {cause}"))
 
 
-def _stored_link(dag_id: str, run_id: str, task_id: str, map_index: int) -> str:
-    if not run_id:
-        return ""
-    query = XComModel.get_many(
-        key=ReportLink().xcom_key,
-        dag_ids=dag_id,
-        run_id=run_id,
-        task_ids=task_id,
-        map_indexes=map_index,
-    )
+def _stored_link(**filters: Any) -> str:
+    known = inspect.signature(XComModel.get_many).parameters  # Airflow 3.1 keeps only the last try.
+    given = {name: value for name, value in filters.items() if name in known and value is not None}
+    query = XComModel.get_many(key=ReportLink().xcom_key, **given)
     with create_session() as session:
         stored = session.scalars(query.limit(1)).first()
         link = stored.value if stored else ""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from airflow.providers.common.compat.sdk import AirflowSkipException
 
 from pcaqs_airflow.errors import GateRefusedError
-from pcaqs_airflow.provider.assets import default_asset, describe_publication
+from pcaqs_airflow.provider.assets import describe_publication, outlets_of
 from pcaqs_airflow.provider.connections import AirflowConnections
 from pcaqs_airflow.provider.options import workdir_or_default
 from pcaqs_airflow.provider.report_link import ReportLink
@@ -72,6 +73,8 @@ class ValidateSampleOperator(StageOperator):
     judged_run: Mapping[str, Any] | None = None
 
     def run_stage(self, job: Job, context: Context) -> dict[str, Any]:
+        # Importing Great Expectations would write hundreds of lines into the task's log.
+        logging.getLogger("great_expectations._docs_decorators").setLevel(logging.WARNING)
         try:
             result = super().run_stage(job, context)
         except GateRefusedError as refusal:
@@ -98,11 +101,17 @@ class PublishSampleOperator(StageOperator):
         self, *, asset: Asset | None = None, job: str | None = None, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        if asset is None and not self.outlets:
-            name = f"{self.dag_id}.{job or self.task_id}"
-            asset = default_asset(self.options.given.get("destination"), name)
-        if asset is not None:
-            self.outlets = [asset, *(outlet for outlet in self.outlets if outlet != asset)]
+        name = f"{self.dag_id}.{job or self.task_id}"
+        self.outlets = outlets_of(asset, self.outlets, self.options.given.get("destination"), name)
+
+    @classmethod
+    def partial(cls, *, asset: Asset | None = None, job: str | None = None, **kwargs: Any) -> Any:
+        """Airflow drops the events of an asset that it did not see when it parsed the DAG."""
+        partial = super().partial(**kwargs)
+        given = partial.kwargs
+        name = f"{getattr(given['dag'], 'dag_id', 'pcaqs')}.{job or given['task_id']}"
+        given["outlets"] = outlets_of(asset, given["outlets"], given.get("destination"), name)
+        return partial
 
     def run_stage(self, job: Job, context: Context) -> dict[str, Any]:
         result = super().run_stage(job, context)

@@ -15,6 +15,7 @@ from airflow.providers.common.compat.sdk import redact as masked
 from airflow.sdk import BaseOperator
 
 from pcaqs_airflow.errors import PcaqsError
+from pcaqs_airflow.provider.connections import UnknownConnectionError
 from pcaqs_airflow.provider.watchdog import exit_if_stuck_after
 from pcaqs_airflow.redaction import redact
 
@@ -30,10 +31,16 @@ class PcaqsOperator(BaseOperator):
     ui_color = "#d9ecf2"
     _working = False
 
-    def render_template(self, content: Any, *args: Any, **kwargs: Any) -> Any:
-        """A Path is a template too. Airflow 3.1 would take its `resolve` for an XComArg's."""
-        is_path = isinstance(content, Path) and not hasattr(content, "conn_id")
-        return super().render_template(str(content) if is_path else content, *args, **kwargs)
+    def render_template(
+        self, content: Any, context: Context, jinja_env: Any = None, seen_oids: Any = None
+    ) -> Any:
+        if isinstance(content, Path) and not hasattr(content, "conn_id"):
+            content = str(content)  # Airflow 3.1 would take its `resolve` for an XComArg's.
+        if isinstance(content, str):
+            tokens = (jinja_env or self.get_template_env()).lex(content)
+            if all(kind == "data" for _, kind, _ in tokens):
+                return content  # Native rendering would turn the text "1.50" into a number.
+        return super().render_template(content, context, jinja_env, seen_oids)
 
     def work(self, context: Context) -> dict[str, Any]:
         raise NotImplementedError
@@ -45,6 +52,8 @@ class PcaqsOperator(BaseOperator):
         try:
             with exit_if_stuck_after(stops):
                 return self.work(context)
+        except UnknownConnectionError as error:
+            failure = LookupError(str(error))
         except PcaqsError as error:
             failure = AirflowFailException(redact(str(error)))
         except AirflowSkipException:

@@ -26,7 +26,8 @@ class DownsampleTaskGroup(TaskGroup):
     the group, and an operator's, such as `retries` or `pool`, to each of its tasks.
 
     Args:
-        config: A YAML file of options, as for `pcaqs run --config`. Keywords win over it.
+        config: A YAML file of options, as for `pcaqs run --config`. Keywords win over it,
+            and it wins over `default_args`.
         asset: The sample's asset. Default, without `outlets`: one named after the destination.
         outlets: Further outlets of the publish task.
         task_arguments: Airflow's arguments for single tasks, such as {"sample": {"pool": "big"}}.
@@ -46,13 +47,15 @@ class DownsampleTaskGroup(TaskGroup):
         **kwargs: Any,
     ) -> None:
         for_group = {name: kwargs.pop(name) for name in _GROUP_ARGUMENTS & kwargs.keys()}
-        filed = load_settings(config) if config else {}
+        super().__init__(group_id=group_id, **for_group)
+        defaults = {**self.dag.default_args, **self.default_args}
+        defaults["params"] = defaults.get("sql_params")  # In default_args, `params` is Airflow's.
         # Options that are unset go to every task too, so that a cleared task inherits no old value.
-        options = dict.fromkeys(OPTIONS) | filed | take_options(kwargs)
+        options = {name: defaults.get(name) for name in OPTIONS}
+        options |= (load_settings(config) if config else {}) | take_options(kwargs)
         for names in (["source"], ["destination"], ["rate", "rows"]):
             if all(options[name] is None for name in names):
                 raise SettingsError(f"The task group {group_id!r} needs {' or '.join(names)}.")
-        super().__init__(group_id=group_id, **for_group)
 
         stages: dict[type[StageOperator], dict[str, Any]] = {
             operators.FitPCAOperator: {"job": self.group_id},
@@ -90,7 +93,7 @@ class DownsampleTaskGroup(TaskGroup):
     def then_prune(self, **arguments: Any) -> operators.PruneRunsOperator:
         """Add, after the group, a PruneRunsOperator for this group's runs alone."""
         defaults = {
-            "task_id": f"prune_{self._group_id}",
+            "task_id": f"prune_{str(self.group_id).rpartition('.')[2]}",
             "workdir": self.tasks["fit_pca"].options.given["workdir"],
         }
         prune = operators.PruneRunsOperator(

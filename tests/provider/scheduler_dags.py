@@ -3,7 +3,7 @@
 import os
 from datetime import timedelta
 
-from airflow.sdk import DAG
+from airflow.sdk import DAG, task_group
 
 from pcaqs_airflow import DownsampleTaskGroup
 from pcaqs_airflow.operators import FitPCAOperator
@@ -18,6 +18,21 @@ with DAG("on_s3"):
         workdir="s3://lake@deployed/runs",
         rate=0.1,
     )
+
+with DAG("looped"):
+
+    @task_group
+    def again():
+        DownsampleTaskGroup(
+            "rows",
+            source=f"{HOME}/looped.parquet",
+            destination=f"{HOME}/looped_sample.parquet",
+            workdir=f"{HOME}/runs",
+            rows="{{ 111 * loop.index }}",
+        )
+
+    if hasattr(again, "loop"):
+        again.loop(max_iterations=2)
 
 with DAG("endless"):
     FitPCAOperator(

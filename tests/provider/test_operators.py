@@ -133,3 +133,19 @@ def test_a_destination_s_password_is_not_handed_on(airflow, options):
     assert (run.states["gate"], run.tries["gate"]) == ("failed", 1)
     assert "Give destination to gate too" in run.log
     assert "secret-word" not in repr(run)
+
+
+@pytest.mark.parametrize(
+    ("own", "name"),
+    [("", "publish"), ("asset=Asset('own')", "own"), ("outlets=Asset('outlet')", "outlet")],
+)
+def test_a_mapped_publication_emits_its_event(airflow, options, own, name):
+    run = airflow.run(f"""
+        step = FitPCAOperator.partial(task_id="fit", **{options!r}).expand(seed=[1])
+        middle = ComputeCutpointsOperator, AssignStrataOperator, SampleOperator
+        for kind in (*middle, ValidateSampleOperator):
+            step = kind.partial(task_id=kind.stage).expand(run=step.output)
+        PublishSampleOperator.partial(task_id="publish", {own}).expand(run=step.output)
+    """).assert_success()
+
+    assert [(e["name"].rpartition(".")[2], e["rows"]) for e in run.events] == [(name, 400)]

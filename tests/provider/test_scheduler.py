@@ -5,8 +5,9 @@ import shutil
 import subprocess
 import time
 from datetime import UTC, datetime, timedelta
+from importlib.metadata import version
 from types import SimpleNamespace
-from urllib.parse import urldefrag
+from urllib.parse import urldefrag, urlencode
 
 import duckdb
 import numpy as np
@@ -15,6 +16,7 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 import s3fs
+from packaging.version import Version
 
 from pcaqs_airflow.settings import STAGES
 from tests.browser import open_chromium
@@ -26,6 +28,7 @@ pytestmark = pytest.mark.scheduler
 
 REFRESH, TRAIN = "training_set_refresh", "train_fraud_model"
 S3_SECRET = "dummy-s3-secret"
+IS_RECENT = Version(version("apache-airflow")) >= Version("3.4")  # It has loops, and old tries.
 
 
 @pytest.fixture(scope="module")
@@ -230,6 +233,8 @@ def test_each_task_can_be_cleared_alone_on_s3(airflow, s3_endpoint):
     run = airflow.finished("on_s3", 1)
     sample = pq.read_table("deployed/sample.parquet", filesystem=lake)
     lake.rm("deployed/sample.parquet")
+    first_link = report_link(airflow, run, "rows")
+    first_page = airflow.client.get(first_link, headers=airflow.admin).text
 
     for stage in STAGES:
         only = {"dag_run_id": airflow.call("GET", run)["dag_run_id"], "task_ids": [f"rows.{stage}"]}
@@ -243,7 +248,29 @@ def test_each_task_can_be_cleared_alone_on_s3(airflow, s3_endpoint):
     assert pq.read_table("deployed/sample.parquet", filesystem=lake).equals(sample)
     page = airflow.client.get(report_link(airflow, run, "rows"), headers=airflow.admin)
     assert "Passed" in page.text
+    assert page.text != first_page
+    if IS_RECENT:
+        assert airflow.client.get(first_link, headers=airflow.admin).text == first_page
     assert S3_SECRET not in airflow.task_logs("on_s3") + json.dumps(airflow.lineage()) + page.text
+
+
+@pytest.mark.skipif(not IS_RECENT, reason="This Airflow has no loops.")
+def test_each_pass_of_a_loop_links_to_its_own_report(airflow):
+    def page(task):
+        place = urlencode({name: task[name] for name in ("region_id", "region_index")})
+        links = airflow.call("GET", f"{run}/taskInstances/{task['task_id']}/links?{place}")
+        answer = airflow.client.get(links["extra_links"]["Sample report"], headers=airflow.admin)
+        return answer.raise_for_status().text
+
+    pq.write_table(mixed_table(), airflow.home / "looped.parquet")
+    airflow.unpause("looped")
+    airflow.trigger("looped")
+    run = airflow.finished("looped", 1)
+    tasks = airflow.call("GET", f"{run}/taskInstances")["task_instances"]
+    gates = {task["region_index"]: task for task in tasks if task["task_id"].endswith("validate")}
+    assert "111 of 4,000 rows" in page(gates[1])
+    assert "222 of 4,000 rows" in page(gates[2])
+    assert "Skipping registering" not in airflow.task_logs("looped")
 
 
 def test_a_timeout_ends_a_task_that_is_stuck_in_a_query(airflow):

@@ -49,17 +49,36 @@ def test_every_task_reaches_s3_through_the_named_connection(airflow, s3):
     assert s3.secret not in repr(run)
 
 
-def test_an_unknown_connection_fails_once_with_one_message(airflow, options, s3, monkeypatch):
+def test_an_unknown_connection_fails_with_one_message(airflow, options, s3, monkeypatch):
     # Were the id ignored, the default connection would serve.
     connection = {"conn_type": "aws", "login": "a", "password": "dummy-password"}
     connection["extra"] = {"endpoint_url": s3.endpoint}
     monkeypatch.setenv("AIRFLOW_CONN_AWS_DEFAULT", json.dumps(connection))
     run = airflow.run_group({**options, "workdir": f"s3://laek@{s3.bucket}/runs"})
 
-    assert (run.states["fit_pca"], run.tries["fit_pca"]) == ("failed", 1)
+    assert run.states["fit_pca"] == "failed"
     assert "Airflow has no connection 'laek'" in run.log
-    assert "storage.py" not in run.log
+    assert "uris.py" not in run.log
     assert not s3.fs.find(s3.bucket)
+
+
+def test_a_task_outlasts_an_outage_of_the_secrets_backend(airflow, options, s3):
+    run = airflow.run(f"""
+        from unittest.mock import patch
+        from airflow.secrets.environment_variables import EnvironmentVariablesBackend as Backend
+
+        outage = patch.object(Backend, "get_conn_value", side_effect=ConnectionError)
+        FitPCAOperator(
+            task_id="fit",
+            source={options["source"]!r},
+            workdir="{s3.url}/runs",
+            pre_execute=lambda context: context["ti"].try_number == 1 and outage.start(),
+            on_retry_callback=lambda _: outage.stop(),
+            on_failure_callback=lambda _: outage.stop(),
+        )
+    """).assert_success()
+
+    assert run.tries["fit"] == 2
 
 
 def test_a_biased_sample_is_refused_without_retries_publication_or_event(airflow, options):
@@ -264,3 +283,42 @@ def test_a_terminated_task_stops_midway_and_is_retried(airflow, options):
 
     assert run.tries["sample"] == 2
     assert run.log.count("Staged 400") == 1
+
+
+def test_default_args_give_options_to_the_group_and_its_keywords_win(airflow, options):
+    keywords = {name: options.pop(name) for name in ("source", "destination")}
+    run = airflow.run(f"""
+        dag.default_args.update({options!r}, exclude="x", seed=1)
+        DownsampleTaskGroup(**{keywords!r}, default_args={{"exclude": "note"}}, seed=2).then_prune()
+    """).assert_success()
+
+    columns = pq.read_schema(keywords["destination"]).names
+    assert ("x" in columns, "note" in columns) == (True, False)
+    assert run.rendered["sample"]["options"]["seed"] == 2
+
+
+def test_native_rendering_leaves_plain_text_as_text(airflow, options):
+    codes = pa.table({"x": np.arange(400.0), "code": ["1.50", "7"] * 200})
+    write_files(codes, Path(options["source"]), files=2)
+    in_set = {"column": "code", "value_set": ["1.50"]}
+    airflow.run(f"""
+        dag.render_template_as_native_obj = True
+        DownsampleTaskGroup(
+            **{options!r},
+            where="code = :code AND x < :end",
+            params={{"code": "1.50", "end": "{{{{ 100 + 100 }}}}"}},
+            suite=[{{"type": "expect_column_values_to_be_in_set", "kwargs": {in_set!r}}}],
+        )
+    """).assert_success()
+
+    assert pq.read_table(options["destination"])["code"].to_pylist() == ["1.50"] * 10
+
+
+def test_files_whose_names_a_uri_would_cut_short_get_assets_of_their_own(airflow, options):
+    folder = Path(options.pop("destination")).parent
+    run = airflow.run(f"""
+        for name in "ab":
+            DownsampleTaskGroup(name, **{options!r}, destination=f"{folder}/take#{{name}}.parquet")
+    """).assert_success()
+
+    assert sorted(event["uri"] for event in run.events) == [f"{run.dag_id}.a", f"{run.dag_id}.b"]
