@@ -146,3 +146,10 @@ def test_the_real_command_validates_in_a_second_process(tmp_path, limit, code, s
     assert "great_expectations.checkpoint" not in result.stderr
     manifest = Path(json.loads(result.stdout)["report"]).with_name("manifest.json")
     assert json.loads(manifest.read_text())["options"]["where"] == "***"
+
+
+def test_the_second_process_reaches_a_workdir_through_a_connection(s3):
+    line = f"-m pcaqs_airflow run source.parquet out.parquet --rate 0.1 --workdir {s3.url}/work"
+    command = [sys.executable, "-X", "importtime", *line.split()]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "great_expectations.checkpoint" not in result.stderr

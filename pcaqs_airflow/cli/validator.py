@@ -25,6 +25,8 @@ from pcaqs_airflow.settings import Settings
 if TYPE_CHECKING:
     from pcaqs_airflow.stages import Job, StageRunner
 
+_OTHER_BACK_ENDS = ("azure", "boto3", "botocore", "google", "pyspark", "snowflake", "sqlalchemy")
+
 Request = tuple[Settings, str, bool]
 """The job's settings, the run's name, and whether to be quiet."""
 
@@ -84,9 +86,12 @@ def serve() -> NoReturn:
 
 
 def _get_ready() -> None:
-    # Great Expectations imports PySpark if it can, for a back end that the gate never uses.
-    sys.modules["pyspark"] = None  # type: ignore[assignment]
+    # Great Expectations imports every back end that is installed, and the gate uses only pandas.
+    hidden = [name for name in _OTHER_BACK_ENDS if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     import_module("pcaqs_airflow.stages.validate")
+    for name in hidden:  # Connections and stores may need them.
+        del sys.modules[name]
     import_module("pcaqs_airflow.gate.page")
     import_module("pcaqs_airflow.core.scaling").warm_up()
 
