@@ -45,23 +45,23 @@ class Moments:
         )
         shape = (1, count) if count <= WIDEST_COVARIANCE else (count, 1)
         dd, dp, pp = np.zeros((3, *shape, shape[1]))
+        # Only columns with gaps need products of their p, and then only in a block with others.
+        gapped = np.flatnonzero((present < rows) & (shape[1] > 1))
         step = max(_SLAB_VALUES // max(count, 1), 8192)
         for start in range(0, rows, step):
-            size = min(step, rows - start)
-            slab, sums = np.empty((count, size)), np.empty(count)
-            for row, column in enumerate(columns):
-                part = column[start : start + size]
+            parts = [column[start : start + step] for column in columns]
+            slab, sums = np.empty((count, min(step, rows - start))), np.empty(count)
+            for row, part in enumerate(parts):
                 sums[row] = _deviations(part, 1 / units[row], centres[row], slab[row])
-            d = slab.reshape(*shape, size)
+            d = slab.reshape(*shape, slab.shape[1])
             dd += d @ d.mT
-            if (present == rows).all():
-                dp += sums.reshape(*shape, 1)
-                pp += size
-            else:
-                finite = [np.isfinite(column[start : start + size]) for column in columns]
-                p = np.array(finite, np.float64).reshape(d.shape)
-                dp += d @ p.mT
-                pp += p @ p.mT
+            dp += sums.reshape(*shape, 1)
+            if len(gapped):
+                gaps = np.array([~np.isfinite(parts[row]) for row in gapped], np.float64)
+                dp[0][:, gapped] -= slab @ gaps.T
+                pp[0][np.ix_(gapped, gapped)] += gaps @ gaps.T
+        down = present.reshape(*shape, 1)
+        pp += down + down.mT - rows if shape[1] > 1 else down
         return cls(rows, lows, highs, units, centres, dd, dp, pp)
 
     def __add__(self, other: Moments) -> Moments:
