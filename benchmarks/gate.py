@@ -28,7 +28,8 @@ from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.fidelity.comparison import CALIBRATED, Chance, Comparison
 from pcaqs_airflow.core.fidelity.view import View
 from pcaqs_airflow.engines import ThreadEngine, single_threaded_blas
-from pcaqs_airflow.gate.examination import compare_views
+from pcaqs_airflow.gate.examination import compare_views, examine
+from pcaqs_airflow.gate.repeats import find_repeats
 from pcaqs_airflow.sampling.survey import survey_table
 from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.stages.compare import build_reference
@@ -205,6 +206,26 @@ def detection(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
         yield {"table": name, **row}
 
 
+def repeats(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
+    """Samples of 1,000 rows refused for repeats, of a fiftieth of the trials for each kind."""
+    for name, whole in tables.items():
+        frame, engine, seeds = _cut(whole, 20_000), ThreadEngine(1), range(max(trials // 50, 1))
+        source, reference = MemoryTable(_arrow(frame)), Bench(frame).reference
+        draws = {
+            "random": [frame.sample(1000, random_state=seed).index for seed in seeds],
+            "default": [_default_rows(frame, 1000, seed) for seed in seeds],
+            "doubled": [frame.sample(500, random_state=seed).index.repeat(2) for seed in seeds],
+        }
+        row = {}
+        for kind, drawn in draws.items():
+            samples = (MemoryTable(_arrow(frame.iloc[rows])) for rows in drawn)
+            found = (
+                find_repeats(examine(reference, s, engine), source, s, engine) for s in samples
+            )
+            row[kind] = f"{sum(not each.passed for each in found)}/{len(drawn)}"
+        yield {"table": name, **row}
+
+
 def agreement(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
     """Reported against exact gains at rate 1/16: the mean of |reported / exact - 1| by sample."""
     for name, whole in tables.items():
@@ -278,7 +299,7 @@ def _tally(results: list[list[str]]) -> str:
 
 PARTS = {
     part.__name__: part
-    for part in (false_alarms, default_alarms, design_alarms, detection, agreement, cost)
+    for part in (false_alarms, default_alarms, design_alarms, detection, repeats, agreement, cost)
 }
 
 

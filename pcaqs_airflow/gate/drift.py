@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,6 +23,11 @@ FIRST_RUN = Drift("first", "No earlier sample is published, so there is no drift
 
 _LEVELS = (np.arange(500) + 0.5) / 500
 _PRECISION = 1e-6  # Features are single precision, about each run's own centre.
+_PERIOD_NAME = re.compile(
+    r"(.*(?<!per)_)?(year|quarter|month|week|day|hour|date|dt|ds|partition|batch)(_?(id|key))?"
+)
+_DATE_DIGITS = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])([0-3]\d([0-2]\d)?)?")
+_DATE_TEXT = re.compile(rf"(19|20)\d\d-[01]\d(-[0-3]\d([T ].*)?)?|{_DATE_DIGITS.pattern}")
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,7 @@ class ColumnProfile:
         quantiles: For a number column, its row of `Profile.quantiles`.
         categories: For a category column, the share of present values by the hash of each.
         unit: The type of a date, time or duration, whose numbers mean nothing in another.
-        moves: It is an id, date or timestamp, which moves on in any growing table.
+        moves: It is an id, a time or a partition's key, which moves on in any growing table.
     """
 
     name: str
@@ -71,18 +77,18 @@ def profile_of(reference: Reference) -> Profile:
         if isinstance(column, NumberColumn):
             quantiles[index] = column.centre + column.scale * source.quantiles(index, _LEVELS)
             kind = plain_type(schema.field(column.name).type)
-            dated = pa.types.is_timestamp(kind) or pa.types.is_date(kind)
             entry = replace(
                 entry,
                 quantiles=index,
                 centre=column.centre,
                 unit=str(kind) if pa.types.is_temporal(kind) else None,
-                moves=column.identifier or dated,
+                moves=column.identifier or _is_dated(column.name, kind, quantiles[index]),
             )
         else:
             shares = counts[FIRST_CATEGORY_CODE:] / max(counts[NULL_CODE + 1 :].sum(), 1)
             known = zip(map(_hashed, column.vocabulary), shares.tolist(), strict=False)
-            entry = replace(entry, categories=dict(known))
+            dated = bool(column.vocabulary) and all(map(_DATE_TEXT.fullmatch, column.vocabulary))
+            entry = replace(entry, categories=dict(known), moves=dated)
         columns[column.label] = entry
     return Profile(reference.rows, {f.name: str(f.type) for f in schema}, columns, quantiles)
 
@@ -120,8 +126,10 @@ def measure_drift(
         if before.types.get(name, kind) != kind
     }
     summary = f"Since the published run, the source went from {before.rows:,} to {now.rows:,} rows."
-    if columns and columns[0].distance:
-        summary += f" {columns[0].name!r} changed most, by {columns[0].distance:.2g}."
+    if most := next((c for c in columns if c.distance and not now.columns[c.name].moves), None):
+        summary += f" {most.name!r} changed most, by {most.distance:.2g}."
+    if moved := [repr(c.name) for c in columns if c.distance and now.columns[c.name].moves]:
+        summary += f" Ids, dates and partition keys may move freely: {', '.join(moved[:5])}."
     if problems and accepted:
         summary += f" accept_drift let through: {problems[0]}"
     return Drift(
@@ -137,6 +145,14 @@ def measure_drift(
         limit=limit,
         accepted=accepted,
     )
+
+
+def _is_dated(name: str, kind: pa.DataType, quantiles: Array) -> bool:
+    """Dates, and integers that are named as periods are or that all read like 20240131."""
+    if not pa.types.is_integer(kind):
+        return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))
+    named = _PERIOD_NAME.fullmatch(name.lower())
+    return bool(named) or all(_DATE_DIGITS.fullmatch(f"{value:.0f}") for value in quantiles)
 
 
 def _value_distance(before: Profile, now: Profile, label: str) -> float | None:

@@ -15,6 +15,7 @@ from great_expectations.expectations.metrics.metric_provider import metric_value
 from great_expectations.expectations.metrics.table_metric_provider import TableMetricProvider
 
 from pcaqs_airflow.artifacts import codec
+from pcaqs_airflow.core.fidelity.repeats import Repeats
 from pcaqs_airflow.engines import ThreadEngine
 from pcaqs_airflow.errors import ArtifactError
 from pcaqs_airflow.gate.examination import Examination, examine
@@ -28,10 +29,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Evidence:
-    """`drift` is known ahead only in a pipeline run."""
+    """`drift` is known ahead only in a pipeline run, and `repeats` only in `compare`."""
 
     examination: Examination
     drift: Drift | None = None
+    repeats: Repeats | None = None
 
 
 _streamed: ContextVar[tuple[str, Evidence] | None] = ContextVar("streamed", default=None)

@@ -99,6 +99,23 @@ class ExpectSampleRateToBeAtMost(SampleExpectation):
         return Outcome(rate, [] if rate <= self.max_value else [f"{reason} {self.remedy}".strip()])
 
 
+class ExpectSampleNotToRepeatRows(SampleExpectation):
+    """Expect no more repeated rows than the source explains. Only `compare` can evaluate it."""
+
+    def judge(self, evidence: Evidence) -> Outcome:
+        found = evidence.repeats
+        if found is None:
+            return Outcome(None, ["Repeats need the source, not its reference. Use compare."])
+        cause = (
+            f"each appears a multiple of {found.factor:,} times"
+            if found.factor > 1
+            else f"{found.repeated:,} of {found.distinct:,} that are rare in the source appear "
+            f"more than once, and chance explains at most {found.limit:,}"
+        )
+        reason = f"The sample repeats rows: {cause}. Look for a join or append that copied them."
+        return Outcome(found.repeated, [] if found.passed else [reason])
+
+
 class MetricExpectation(SampleExpectation, ABC):
     """Expect one metric to be within its limit.
 

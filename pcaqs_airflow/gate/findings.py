@@ -45,8 +45,7 @@ def find(
     strains = scores.strains
     order = np.lexsort((-scores.values, -strains))
     worst, failed = order[0], order[: np.count_nonzero(strains > 1)]
-    # Of a metric that picks each column's worst cell, random's mean is no fair yardstick.
-    fair = scores.cells is None
+    pooled = scores.cells is None  # Worst cells differ in size, so their gaps do not add up.
     total = scores.values.sum()
     metric = Metric(
         title,
@@ -55,7 +54,7 @@ def find(
         limit=finite(scores.limits[worst]),
         basis=basis if math.isfinite(scores.limits[worst]) else None,
         random=finite(scores.random[worst]),
-        gain=finite(scores.random.sum() / total) if fair and total > ROUNDING**1.5 else None,
+        gain=finite(scores.random.sum() / total) if pooled and total > ROUNDING**1.5 else None,
         column=" and ".join(_columns(examination, name, worst)) or None,
         passed=not len(failed),
     )
@@ -72,12 +71,9 @@ def finite(value: float) -> float | None:
 
 
 def _columns(examination: Examination, name: str, line: int) -> list[str]:
-    reference = examination.reference
-    columns = reference.encoding.columns
-    if name == "dependence":
-        return [columns[index].label for index in reference.probes.pairs[line]]
-    single = name in ("kl", "js", "share", "shift") and line < len(columns)
-    return [columns[line].label] if single else []
+    assert examination.comparison
+    places = examination.comparison.columns_of(name)[line : line + 1].ravel()
+    return [examination.reference.encoding.columns[place].label for place in places]
 
 
 def _reason(examination: Examination, name: str, scores: Scores, line: int) -> str:

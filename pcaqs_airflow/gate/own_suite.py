@@ -9,10 +9,13 @@ from pcaqs_airflow.gate import expectations as ours
 from pcaqs_airflow.gate.metrics import metric_limits
 from pcaqs_airflow.settings import Settings
 
-_BESIDE_KL: dict[str, type[ours.MetricExpectation]] = {
+_DEDICATED: dict[str, type[ours.MetricExpectation]] = {
+    "kl": ours.ExpectSampleKlDivergenceToBeLow,
     "share": ours.ExpectSampleSharesToMatchSource,
     "shift": ours.ExpectSampleRanksToMatchSource,
     "dependence": ours.ExpectSampleDependenceToMatchSource,
+    "energy": ours.ExpectSampleEnergyDistanceToBeLow,
+    "mmd": ours.ExpectSampleMmdToBeLow,
 }
 
 
@@ -33,26 +36,17 @@ def own_expectations(
         most = settings.max_rate or 2 * design.rate
         suite.append(ours.ExpectSampleRateToBeAtMost(max_value=most, remedy=remedy, **shared))
     if baseline_uri:
-        drift: dict[str, Any] = {
-            "max_drift": settings.max_drift,
-            "accept_drift": settings.accept_drift,
-        }
         suite.append(
-            ours.ExpectSourceNotToHaveDrifted(baseline_uri=baseline_uri, **drift, **shared)
+            ours.ExpectSourceNotToHaveDrifted(
+                baseline_uri=baseline_uri,
+                max_drift=settings.max_drift,
+                accept_drift=settings.accept_drift,
+                **shared,
+            )
         )
     for name, limit in metric_limits(settings).items():
-        kind, options = _metric_expectation(name, settings)
-        suite.append(kind(max_value=limit, **options, **shared))
+        kind = _DEDICATED.get(name, ours.ExpectSampleMetricToBeAtMost)
+        offered = {"metric": name, "gamma": settings.mmd_gamma, "min_gain": settings.min_gain}
+        taken: dict[str, Any] = {key: v for key, v in offered.items() if key in kind.__fields__}
+        suite.append(kind(max_value=limit, **taken, **shared))
     return suite
-
-
-def _metric_expectation(
-    name: str, settings: Settings
-) -> tuple[type[ours.MetricExpectation], dict[str, Any]]:
-    if name == "energy":
-        return ours.ExpectSampleEnergyDistanceToBeLow, {"min_gain": settings.min_gain}
-    if name == "mmd":
-        return ours.ExpectSampleMmdToBeLow, {"gamma": settings.mmd_gamma}
-    if name == "kl" or name in _BESIDE_KL:
-        return _BESIDE_KL.get(name, ours.ExpectSampleKlDivergenceToBeLow), {}
-    return ours.ExpectSampleMetricToBeAtMost, {"metric": name, "gamma": settings.mmd_gamma}

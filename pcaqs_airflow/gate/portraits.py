@@ -38,12 +38,11 @@ def column_reports(
     comparison, reference = examination.comparison, examination.reference
     assert comparison
     strains = np.zeros(reference.probes.columns)
-    for name in checks.keys() & {"kl", "js", "share", "shift", "dependence"}:
-        found = comparison.scores(name, checks[name]).strains[: len(strains)]
-        if name == "dependence":
-            np.maximum.at(strains, reference.probes.pairs, found[:, None])
-        else:
-            strains[: len(found)] = np.maximum(strains[: len(found)], found)
+    for name, limit in checks.items():
+        if len(places := comparison.columns_of(name)):
+            np.maximum.at(
+                strains, places, comparison.scores(name, limit).strains[: len(places), None]
+            )
     kl, schema = comparison.scores("kl", checks["kl"]), reference.schema
     columns = reference.encoding.columns
     return [

@@ -21,7 +21,8 @@ class Metric:
         value: None if it could not be computed, which never passes a limit.
         limit: None if it is only reported.
         basis: Where the limit comes from: "calibrated", "set" or "min_gain".
-        random: What a random sample of this size and design scores on average.
+        random: What a random sample of this size and design scores on average. For share and
+            dependence, in its own worst cell.
         gain: Random's error over this sample's. For kl and js it pools all the columns.
         column: For a metric of single columns, the one nearest its limit, or furthest past it.
     """

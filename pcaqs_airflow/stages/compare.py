@@ -28,7 +28,8 @@ def compare_tables(
 
     gate = Gate(settings, engine, connections)
     survey = survey_table(source, settings, engine)
-    report = gate.judge(build_reference(source, survey, settings, engine), sample).report
+    reference = build_reference(source, survey, settings, engine)
+    report = gate.judge(reference, sample, source=source).report
     pin = getattr(source, "pin", None)
     return replace(
         report,

@@ -11,6 +11,7 @@ from pcaqs_airflow.core.fidelity.comparison import CALIBRATED, Chance, Compariso
 from pcaqs_airflow.core.fidelity.distances import chi_square_sum_quantile
 from pcaqs_airflow.core.fidelity.draw import Draw
 from pcaqs_airflow.core.fidelity.fitting import choose_probes
+from pcaqs_airflow.core.fidelity.repeats import count_repeats
 from pcaqs_airflow.core.fidelity.view import View
 
 TRIALS = 100
@@ -98,3 +99,31 @@ def test_entities_are_allowed_for(sizes):
     assert strain(chance, rows(traits)) > 1
     as_rows = Chance(source, Draw.of_rows(source.features, len(owners), 0.2))
     assert strain(as_rows, draws[0]) > 1
+
+
+@pytest.mark.parametrize("limit", [None, 1.0])
+@pytest.mark.parametrize("metric", ["share", "dependence"])
+def test_randoms_worst_gap_is_what_random_samples_show(metric, limit):
+    rng = np.random.default_rng(3)
+    numbers = rng.normal(size=(12, 10_000))
+    numbers[6:] += numbers[:6]
+    source = view_of(numbers)
+    chance, shown = Chance(source, Draw.of_rows(source.features, 10_000, 0.1)), []
+    for _ in range(TRIALS):
+        sample = View.of(source.features.take(rng.choice(10_000, 1000, False)), source.probes)
+        scores = Comparison(chance, sample).scores(metric, limit)
+        worst = scores.strains.argmax()
+        shown.append((scores.values[worst], scores.random[worst]))
+    value, random = np.mean(shown, axis=0)
+    assert random == pytest.approx(value, rel=0.1)
+
+
+@pytest.mark.parametrize("mean", [0.001, 0.1, 1.0])
+def test_the_limit_on_repeats_holds_for_draws_with_replacement(mean):
+    rng, rows = np.random.default_rng(4), int(1000 / mean)
+    for _ in range(TRIALS):
+        held = np.unique(rng.integers(rows, size=1000), return_counts=True)[1]
+        found = count_repeats(held, np.full(len(held), mean))
+        assert found.passed
+    chance = stats.poisson.sf(1, mean) / stats.poisson.sf(0, mean)
+    assert found.limit == stats.binom.isf(1e-6, len(held), chance)

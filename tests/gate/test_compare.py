@@ -13,6 +13,7 @@ import pcaqs_airflow
 from pcaqs_airflow import compare
 from pcaqs_airflow.core.fidelity import comparison
 from pcaqs_airflow.errors import SettingsError
+from pcaqs_airflow.gate import repeats
 from pcaqs_airflow.gate.facts import facts_of
 from pcaqs_airflow.gate.metrics import METRICS
 from pcaqs_airflow.gate.report import Report
@@ -205,3 +206,68 @@ def test_types_that_a_text_file_loses_are_forgiven_but_text_for_numbers_is_not()
     kept = source.sample(400, random_state=0).astype({"day": "str", "empty": "str"})
     assert compare(source, kept).passed
     assert "Column 'x' is " in compare(source, kept.astype({"x": "str"})).reasons[0]
+
+
+def repeat_check(source, sample, **options):
+    checks = compare(source, sample, **options).assertions
+    return next(c.success for c in checks if c.name == "expect_sample_not_to_repeat_rows")
+
+
+def twice(frame):
+    return pd.concat([frame] * 2)
+
+
+VALUES = SOURCE[["x", "y"]]
+REPEATING = {
+    "unique": SOURCE,
+    "only text differs": SOURCE[["colour", "note"]],
+    "90% identical": VALUES.mask(SOURCE.id >= 800, 0.0, axis=0),
+    "each row four times": pd.concat([VALUES[:2000]] * 4),
+    "coarse": VALUES.round(1),
+    "only common rows": pd.DataFrame({"a": SOURCE.id % 8, "b": SOURCE.id // 1000}),
+}
+
+
+@pytest.mark.parametrize("name", REPEATING)
+def test_a_doubled_sample_is_refused_but_not_the_sources_own_repeats(name):
+    source = REPEATING[name]
+    assert "The sample repeats rows" in compare(source, twice(draw(source, 500))).reasons[-1]
+    assert compare(source, draw(source)).passed
+    assert compare(source, pcaqs_airflow.sample(source, rows=1000)).passed
+    assert repeat_check(source, source.sample(1000, replace=True, random_state=0))
+    assert repeat_check(source, source)
+
+
+def test_an_even_sample_may_hold_every_row_twice():
+    source = pd.concat([VALUES[:400]] * 20)
+    assert compare(source, twice(VALUES[:400])).passed
+
+
+def test_a_few_copied_rows_are_refused_at_a_low_rate():
+    sample = draw(rows=200)
+    [reason] = compare(SOURCE, pd.concat([sample, sample[:20]])).reasons
+    assert "20 of 200 that are rare in the source" in reason
+
+
+def test_repeats_are_found_in_other_types_and_under_weights():
+    source = SOURCE.assign(day=pd.Timestamp("2030-01-01") + pd.to_timedelta(SOURCE.id % 9, "D"))
+    types = {"id": float, "x": "float32", "colour": "category", "day": "str"}
+    assert not repeat_check(source, twice(draw(source, 500)).astype(types))
+    assert not repeat_check(source, twice(draw(source, 500)).assign(sample_weight=8.0))
+    pairs = twice(SOURCE)
+    blue, rest = pairs[pairs.colour == "blue"], pairs[pairs.colour != "blue"]
+    weighted = pd.concat([blue.assign(w=1.0), draw(rest).assign(w=len(rest) / 1000)])
+    assert repeat_check(pairs, weighted, weight_column="w")
+    assert repeat_check(pairs, pairs[pairs.id % 10 == 0], group_by="id")
+
+
+def test_repeats_are_found_in_a_part_of_a_large_sample(monkeypatch):
+    monkeypatch.setattr(repeats, "_MOST_ROWS", 100)
+    assert not repeat_check(SOURCE, twice(draw()))
+    assert repeat_check(twice(SOURCE), draw(twice(SOURCE), 6000))
+
+
+def test_the_report_says_when_wild_rows_are_beyond_the_distances():
+    source = VALUES.mask(SOURCE.id < 3, VALUES * 1e6, axis=0)
+    assert "About 3 of the source's rows" in compare(source, draw(source)).notes[-1]
+    assert not any("very far" in note for note in compare(SOURCE, draw()).notes)

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -170,3 +171,24 @@ def test_earlier_stages_import_nothing_slow_from_the_gate():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "pcaqs_airflow.core.fidelity.summary" in loaded
     assert not {"great_expectations", "scipy.stats", "pandas"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "passed"),
+    [
+        ("loaded", [20231230, 20231231, 20240101], True),
+        ("loaded", [2023123122, 2023123123, 2024010100], True),
+        ("loaded", ["2023-12-30", "2023-12-31", "2024-01-01"], True),
+        ("order_month", [11, 12, 1], True),
+        ("loaded", [20231230, 20231231, 0], False),
+        ("trips_per_day", [1, 2, 3], False),
+        ("rating", [1, 2, 3], False),
+    ],
+)
+def test_a_new_partition_is_not_drift(start, name, keys, passed):
+    grown = mixed_table(3000).append_column(name, [np.repeat(keys, 1000)])
+    run_stages(start(grown.slice(0, 2000)))
+    job = start(grown, "second", max_drift=0.1)
+    with nullcontext() if passed else pytest.raises(GateRefusedError, match=f"'{name}' has drift"):
+        run_stages(job, last="validate")
+    assert (f"'{name}' changed most" in report_of(job).drift.summary) != passed

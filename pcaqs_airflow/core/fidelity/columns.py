@@ -27,7 +27,8 @@ class Scores:
 
     Attributes:
         limits: Infinite where the metric has no calibrated limit.
-        random: What an honest random sample scores on average.
+        random: What an honest random sample scores on average. For a metric of single cells,
+            in its worst cell of all.
         cells: For a metric of single cells, each line's worst.
     """
 
@@ -97,32 +98,21 @@ def js(histograms: Histograms) -> Scores:
 def largest_gaps(histograms: Histograms) -> Scores:
     """Each line's largest difference in one cell's share."""
     gaps = np.abs(histograms.sample - histograms.source)
-    return _gaps_at(histograms, gaps.argmax(axis=1))
+    random = np.full(len(gaps), _mean_largest(_distinct(_gap_sds(histograms))))
+    return Scores(gaps.max(axis=1), np.full(len(gaps), np.inf), random, gaps.argmax(axis=1))
 
 
 def least_likely_gaps(histograms: Histograms) -> Scores:
     """Each line's least likely difference in one cell's share, with a hypergeometric limit."""
-    source, noise = histograms.source, histograms.noise
-    surprise = _surprise(histograms.sample, source, noise.cell_rows, noise.fraction)
-    return _gaps_at(histograms, surprise.argmax(axis=1))
-
-
-def shifts(histograms: Histograms) -> Scores:
-    """How far the mean rank of each number column has moved, with Bernstein's bound."""
-    source, noise = histograms.source[:, 1:], histograms.noise
-    ranks = np.cumsum(source, axis=1) - source / 2 - source.sum(axis=1, keepdims=True) / 2
-    values = np.abs((ranks * histograms.sample[:, 1:]).sum(axis=1))
-    variance = (1 - noise.fraction) * (source * ranks**2).sum(axis=1)
-    exponent = math.log(2 * max(len(source), 1) / FALSE_ALARM_RATE)
-    jump = np.abs(ranks).max(axis=1, initial=0) / noise.line_rows
-    limits = np.sqrt(2 * exponent * variance / noise.line_rows) + exponent * jump / 3
-    return Scores(values, limits, _mean_absolute(variance / noise.usual_rows))
-
-
-def _gaps_at(histograms: Histograms, cells: NDArray[np.int64]) -> Scores:
-    noise, lines = histograms.noise, np.arange(len(cells))
-    source, sample = histograms.source[lines, cells], histograms.sample[lines, cells]
-    rows = noise.cell_rows[lines, cells]
+    noise = histograms.noise
+    surprise = _surprise(histograms.sample, histograms.source, noise.cell_rows, noise.fraction)
+    cells = surprise.argmax(axis=1)
+    worst = np.arange(len(cells)), cells
+    source, sample, rows = (
+        histograms.source[worst],
+        histograms.sample[worst],
+        noise.cell_rows[worst],
+    )
     most = math.log(2 * max(int(np.count_nonzero(histograms.source)), 1) / FALSE_ALARM_RATE)
 
     # On each side, find the gap that is just too surprising. It is infinite if none is.
@@ -137,8 +127,45 @@ def _gaps_at(histograms: Histograms, cells: NDArray[np.int64]) -> Scores:
     # Where even an empty cell is no surprise, show the other side's limit: it is wider.
     widest = np.maximum(np.minimum(np.minimum(below, above), 1), np.abs(sample - source))
     limits = np.where(np.isinf(limits), widest, limits)
-    variance = (1 - noise.fraction) * source * (1 - source) / noise.usual_rows
-    return Scores(np.abs(sample - source), limits, _mean_absolute(variance), cells)
+    # Random's least likely gap lies this many SDs out, here put in the shown cell's own units.
+    sds = _gap_sds(histograms)
+    random = sds[worst] * _mean_largest(np.sign(_distinct(sds)))
+    return Scores(np.abs(sample - source), limits, random, cells)
+
+
+def shifts(histograms: Histograms) -> Scores:
+    """How far the mean rank of each number column has moved, with Bernstein's bound."""
+    source, noise = histograms.source[:, 1:], histograms.noise
+    ranks = np.cumsum(source, axis=1) - source / 2 - source.sum(axis=1, keepdims=True) / 2
+    values = np.abs((ranks * histograms.sample[:, 1:]).sum(axis=1))
+    variance = (1 - noise.fraction) * (source * ranks**2).sum(axis=1)
+    exponent = math.log(2 * max(len(source), 1) / FALSE_ALARM_RATE)
+    jump = np.abs(ranks).max(axis=1, initial=0) / noise.line_rows
+    limits = np.sqrt(2 * exponent * variance / noise.line_rows) + exponent * jump / 3
+    return Scores(values, limits, np.sqrt(2 / np.pi * variance.clip(0) / noise.usual_rows))
+
+
+def _gap_sds(histograms: Histograms) -> Array:
+    source, noise = histograms.source, histograms.noise
+    variances = (1 - noise.fraction) * source * (1 - source) / noise.usual_rows[:, None]
+    return np.sqrt(variances.clip(0))
+
+
+def _distinct(sds: Array) -> Array:
+    """Flattened, and with one SD for a line of two cells, since they have the same gap."""
+    two = np.count_nonzero(sds, axis=1) == 2
+    return np.r_[sds[two].max(axis=1), sds[~two].ravel()]
+
+
+def _mean_largest(sds: Array) -> float:
+    """The mean of the largest size among independent normal errors with these SDs."""
+    if not sds.any():
+        return 0.0
+    top = sds.max()
+    levels, counts = np.unique(np.round(sds[sds > top / 100] / top, 2), return_counts=True)
+    sizes = (np.arange(140) + 0.5) / 20
+    below = np.exp(np.log(special.erf(sizes[:, None] / (levels * math.sqrt(2)))) @ counts)
+    return float(top * (1 - below).sum() / 20)
 
 
 def _surprise(sample: Array, source: Array, rows: Array, fraction: float) -> Array:
@@ -161,10 +188,6 @@ def _random_kl(histograms: Histograms) -> Array:
     means, _ = _deviance_moments(noise.usual_rows[:, None] * source)
     # The weights turn independent Poisson counts into a multinomial.
     return (1 - noise.fraction) * (means * (1 - source)).sum(axis=1) / noise.usual_rows
-
-
-def _mean_absolute(variance: Array) -> Array:
-    return np.sqrt(2 / np.pi * np.maximum(variance, 0))
 
 
 def _deviance_moments(expected: Array) -> tuple[Array, Array]:

@@ -6,6 +6,9 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pcaqs_airflow.core.fidelity import columns, distances
 from pcaqs_airflow.core.fidelity.columns import ROUNDING, Histograms, Scores
 from pcaqs_airflow.core.fidelity.distances import Distance
@@ -75,6 +78,14 @@ class Comparison:
         if key not in self._known:
             self._known[key] = self._compute(*key)
         return self._known[key] if limit is None else self._known[key].limited_to(limit)
+
+    def columns_of(self, metric: str) -> NDArray[np.int64]:
+        """(lines, 1 or 2) The columns that a metric's first lines are about. Any others, all."""
+        probes = self.source.probes
+        if metric == "dependence":
+            return probes.pairs
+        lines = len(self._lines(metric).source) if metric in _BY_LINE else 0
+        return np.arange(min(lines, probes.columns))[:, None]
 
     @cached_property
     def histograms(self) -> Histograms:
