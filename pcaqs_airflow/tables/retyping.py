@@ -1,8 +1,8 @@
-"""Rewriting Arrow types, at any depth."""
+"""Arrow types and values, at any depth."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 
@@ -25,6 +25,17 @@ def retyped(kind: pa.DataType, leaf: Leaf) -> pa.DataType:
         return pa.list_(retyped(kind.value_type, leaf))
     name = str(kind).removeprefix("large_").removesuffix("_view")
     return leaf({"string": pa.string(), "binary": pa.binary()}.get(name, kind))
+
+
+def leaf_values(values: pa.Array) -> Iterator[pa.Array]:
+    """The innermost arrays of structs, lists and maps."""
+    if pa.types.is_struct(values.type):
+        for child in values.flatten():
+            yield from leaf_values(child)
+    elif values.type.num_fields:
+        yield from leaf_values(values.values)
+    else:
+        yield values
 
 
 def usual_field(field: pa.Field) -> pa.Field:

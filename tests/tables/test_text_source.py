@@ -7,6 +7,7 @@ import pytest
 
 from pcaqs_airflow.errors import SettingsError, SourceError
 from pcaqs_airflow.stages import Job, run_job
+from pcaqs_airflow.tables.sources import json_files
 from tests.tables.support import CONNECTIONS, trips
 
 
@@ -174,3 +175,131 @@ def test_broken_json_names_the_file(read):
 )
 def test_padded_titles_and_spaces_after_commas_are_no_part_of_the_table(read, text):
     assert read(text) == {"id": [1, 2], "name": ["Ann", "Bo b"], "fare": [2.5, 3.5]}
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz"])
+@pytest.mark.parametrize("rows", [2, 50_000])
+@pytest.mark.parametrize(
+    "rest", ["2,y\r\n3,z\n", "2,y\r3,z", "   \n2,y\n \t\n3,z\n  ", '2,"y"\r\n \r\n3,"z"\r\n']
+)
+def test_mixed_line_ends_and_lines_of_spaces_change_nothing(read, name, rows, rest):
+    text = ("n,s\n" + "1,x\n" * rows + rest).encode()
+    table = read(gzip.compress(text) if name.endswith("gz") else text, name)
+    assert table == {"n": [1] * rows + [2, 3], "s": ["x"] * rows + ["y", "z"]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "latin-1"])
+def test_tidying_leaves_values_alone(read, encoding):
+    text = 'n,s\r\n1,5" é\n2,"a ""b""\r\n  \r\nc"\r\n  \n3,""\n4,\n'.encode(encoding)
+    assert read(text, encoding=encoding)["s"] == ['5" é', 'a "b"\r\n  \r\nc', "", None]
+
+
+def test_an_untidy_file_is_still_read_strictly(read):
+    with pytest.raises(SourceError, match=r"a\.csv.*Line: 30003"):
+        read("a,b\r\n \n" + "1,x\n" * 30_000 + "1,x,lost\n")
+
+
+def test_rows_are_never_taken_for_a_title(read):
+    rows = "name,city\nAnn,Rome\n{}\nBo,Oslo\nCy,Bern\nDi,Riga\n"
+    assert read(rows.format("  "))["name"] == ["Ann", "Bo", "Cy", "Di"]
+    with pytest.raises(SourceError, match="null_padding"):
+        read(rows.format("Eve"))
+    assert read(rows.format("Eve\n  "), null_padding=True)["name"][:3] == ["Ann", "Eve", "Bo"]
+
+
+@pytest.mark.parametrize("last", ["Total,,6", ",Grand total:,6\n,,\n", "Exported today,,"])
+def test_a_closing_total_or_note_must_be_settled(read, last):
+    text = f"id,name,fare\n1,Ann,1\n2,Bo,2\n3,Cy,3\n{last}\n"
+    with pytest.raises(SourceError, match=r"last row.*skip_footer"):
+        read(text)
+    assert read(text, skip_footer=1) == read(text.replace(last, ""))
+    assert len(read(text, skip_footer=0)["id"]) == 4
+
+
+def test_a_total_is_seen_in_an_excluded_column(bench, tmp_path):
+    (tmp_path / "a.csv").write_text("name,fare\nAnn,1\nBo,2\nTotal,3\n")
+    with pytest.raises(SourceError, match="skip_footer"):
+        bench.pin(tmp_path, exclude="name")
+
+
+def test_last_rows_that_are_data(read):
+    assert len(read("sex,n\nmen,1\nTotal,1\nmen,2\nTotal,2\n")["n"]) == 4
+    assert read("n,s\n1,a\n2,b\nNA,c\n")["n"] == [1, 2, None]
+
+
+def test_skip_footer_drops_notes_of_any_shape(read):
+    text = 'a,b\n1,x\n2,y\n\nSource: us\n"two\nlines",,,'
+    assert read(text, skip_footer=2) == {"a": [1, 2], "b": ["x", "y"]}
+
+
+@pytest.mark.parametrize("header", ["a,b,a", "a,b,A"])
+def test_repeated_names_are_not_renamed(read, header):
+    with pytest.raises(SourceError, match="several columns named"):
+        read(f"{header}\n1,2,3\n")
+    assert list(read(f"{header}\n1,2,3\n", header=True, names=["x", "y", "z"])) == ["x", "y", "z"]
+    assert list(read("a,b,a_1\n1,2,3\n")) == ["a", "b", "a_1"]
+
+
+def test_a_long_line_names_its_option(read):
+    text = "a,b\n1,x\n2," + "y" * 3_000_000 + "\n"
+    with pytest.raises(SourceError, match="max_line_size"):
+        read(text)
+    assert len(read(text, max_line_size=4_000_000)["b"][1]) == 3_000_000
+
+
+FIRST_LINES = '{"n": 1, "x": 0.5, "s": "a", "o": {"p": [1]}, "e": [], "z": null}\n' * 25_000
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+def test_uniform_json_is_not_surveyed(read, monkeypatch, name):
+    text = (FIRST_LINES + '{"x": 2, "e": ["q"], "z": "007"}').encode()
+    text = gzip.compress(text) if name.endswith("gz") else text
+    surveyed = read(text, name, types={"n": "BIGINT"})
+    monkeypatch.delattr(json_files, "surveyed")
+    monkeypatch.setattr(json_files, "_BATCH_BYTES", 100_000)
+    assert read(text, name) == surveyed
+
+
+@pytest.mark.parametrize(
+    ("key", "late", "meant"),
+    [
+        ("n", 1.5, 1.5),
+        ("n", True, "true"),
+        ("n", 2**64, str(2**64)),
+        ("x", "007", "007"),
+        ("x", 2**53 + 1, str(2**53 + 1)),
+        ("z", 3, 3),
+        ("o", {"p": [1.5], "q": 2}, {"p": [1.5], "q": 2}),
+        ("new", "a", "a"),
+    ],
+)
+def test_late_json_keys_and_types_are_kept(read, key, late, meant):
+    assert read(FIRST_LINES + json.dumps({key: late}), "a.jsonl")[key][-1] == meant
+
+
+def test_json_with_many_keys_or_rare_ones(read):
+    wide = {f"k{index}": index for index in range(300)}
+    assert read(json.dumps(wide), "a.jsonl") == {key: [value] for key, value in wide.items()}
+    rare = "\n".join(json.dumps({key: value}) for key, value in wide.items())
+    assert list(read(rare, "a.jsonl")) == list(wide)
+
+
+def test_a_nested_whole_number_is_never_rounded(read):
+    text = json.dumps({"o": {"wei": 10**24 + 1}})
+    with pytest.raises(SourceError, match=r"'o'.*may round"):
+        read(text, "a.jsonl")
+    assert json.loads(read(text, "a.jsonl", types={"o": "JSON"})["o"][0]) == {"wei": 10**24 + 1}
+
+
+def test_a_json_error_does_not_quote_the_row(read):
+    with pytest.raises(SourceError, match="duplicate key") as raised:
+        read('{"a": 1, "a": 2, "b": "private"}', "a.jsonl")
+    assert "private" not in str(raised.value)
+
+
+def test_json_and_untidy_csv_on_s3(bench, s3):
+    s3.fs.pipe(f"{s3.bucket}/a.jsonl.gz", gzip.compress(b'{"a": 1, "b": 2}\n'))
+    s3.fs.pipe(f"{s3.bucket}/a.jsonl", b'{"a": 1, "b": 2}\n')
+    s3.fs.pipe(f"{s3.bucket}/a.csv", b"a,b\r\n1,2\n")
+    for name in ("a.jsonl.gz", "a.jsonl", "a.csv"):
+        assert bench.read(f"{s3.url}/{name}").to_pydict() == {"a": [1], "b": [2]}

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pyarrow as pa
@@ -16,14 +18,16 @@ from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.storage import Location
 from pcaqs_airflow.tables.address import check_option_names
 from pcaqs_airflow.tables.columns import check_columns
-from pcaqs_airflow.tables.parquet import FileReader, ParquetTable, conform
-from pcaqs_airflow.tables.sources import drift
+from pcaqs_airflow.tables.parquet import FileReader, ParquetTable, PinnedFile, conform
+from pcaqs_airflow.tables.sources import csv_files, drift, json_files
 from pcaqs_airflow.tables.sources import text_values as values
+from pcaqs_airflow.tables.sources.csv_files import UNNAMED, CsvFile, RawCsv
 from pcaqs_airflow.tables.sources.listing import Files
 from pcaqs_airflow.tables.sources.partitions import partition_fields
 from pcaqs_airflow.tables.sources.pinning import describe, listed
 from pcaqs_airflow.tables.sources.scan import Scan
-from pcaqs_airflow.tables.sources.text_files import UNNAMED, TextFile, TextReader
+from pcaqs_airflow.tables.sources.text_files import MalformedError, TextFile, TextReader
+from pcaqs_airflow.tables.sources.text_survey import Survey
 from pcaqs_airflow.tables.systems import duckdb
 
 log = logging.getLogger(__name__)
@@ -32,13 +36,14 @@ _OPTIONS = {
     "csv": [
         *("format", "delim", "quote", "escape", "header", "skip", "comment", "null_padding"),
         *("names", "types", "nullstr", "decimal_separator", "dateformat", "timestampformat"),
-        *("encoding", "compression", "max_line_size"),
+        *("encoding", "compression", "max_line_size", "skip_footer"),
     ],
     "json": [
         *("format", "types", "dateformat", "timestampformat"),
         *("compression", "maximum_object_size"),
     ],
 }
+_ENCODINGS = ("utf-8", "utf-16", "latin-1")
 _SYNONYMS = {"sep": "delim", "delimiter": "delim"}
 
 
@@ -56,21 +61,58 @@ def extract_text(
     pinned = [file for file in listed(root, files) if file.size]
     if not pinned:
         raise SourceError(f"{root} is empty. Check the path, and what writes it.")
+    job = _Extraction(options.get("types", {}), decimal_mark, settings, extract, engine)
     with closing(duckdb.connect(workers=settings.workers)) as connection:
-        reader = TextReader(connection, root)
-        texts = (
-            [reader.csv(f, options) for f in pinned]
-            if form == "csv"
-            else reader.json(pinned, options)
-        )
-        table = _TextTable(root, reader, texts, options, decimal_mark, settings)
+        if form == "json":
+            return _from_json(job, TextReader(connection, root, json_files.ADVICE), pinned, options)
+        reader = TextReader(connection, root, csv_files.ADVICE)
+        return _from_csv(job, [RawCsv(reader, file, options) for file in pinned])
+
+
+def _from_json(
+    job: _Extraction, reader: TextReader, pinned: list[PinnedFile], options: Mapping[str, Any]
+) -> ParquetTable:
+    with suppress(json_files.NotUniformError, values.MisfitError):
+        files = json_files.presumed_uniform(reader, pinned, options, job.settings.workers != 1)
+        with suppress(values.MisfitError):
+            return job.run(files)
+        return job.run(files, survey_all=True)
+    log.info("The first lines do not settle the keys and types, so all lines are surveyed.")
+    files = json_files.surveyed(reader, pinned, options)
+    with suppress(values.MisfitError):
+        return job.run(files)
+    floats = [n for n, kind in files[0].columns.items() if kind == "DOUBLE" and n not in job.types]
+    return job.run([f.retyped(dict.fromkeys(floats, "JSON")) for f in files], survey_all=True)
+
+
+def _from_csv(job: _Extraction, files: list[RawCsv]) -> ParquetTable:
+    """Files are read where they are, unless DuckDB can read only a tidied copy."""
+    untidy = [True] * len(files)
+    if not files[0].given.get("skip_footer"):
         try:
-            return table.with_measurements_parsed().extract(False, extract, engine)
-        except (values.MisfitError, SourceError) as error:
-            if isinstance(error, SourceError) and "Conversion Error" not in str(error):
+            return _from_tidy_csv(job, files)
+        except MalformedError:
+            if not any(untidy := [file.is_untidy() for file in files]):
                 raise
-        log.info("The first rows do not settle the column types, so all rows are surveyed.")
-        return table.with_floats_unparsed().extract(True, extract, engine)
+    log.info("Reading a tidied copy of %d of the files.", sum(untidy))
+    with TemporaryDirectory(prefix="pcaqs-") as folder:
+        tidy = [f.tidied(Path(folder, f"{i}.csv")) if untidy[i] else f for i, f in enumerate(files)]
+        return _from_tidy_csv(job, tidy)
+
+
+def _from_tidy_csv(job: _Extraction, raw: list[RawCsv]) -> ParquetTable:
+    files = [file.sniffed() for file in raw]
+    # DuckDB parses floats fastest, so it gets the columns that cannot be codes.
+    names = [n for n in files[0].columns if n not in job.types and n not in job.settings.exclude]
+    rows = next(files[0].batches(names), None) if job.decimal_mark != "," else None
+    measured = {name: "DOUBLE" for name in names if rows and values.are_measurements(rows[name])}
+    try:
+        return job.run([file.retyped(measured) for file in files])
+    except (values.MisfitError, MalformedError) as error:
+        if isinstance(error, MalformedError) and "Conversion Error" not in str(error):
+            raise
+    log.info("The first rows do not settle the column types, so all rows are surveyed.")
+    return job.run(files, survey_all=True)
 
 
 def _checked(options: Mapping[str, Any], form: str) -> dict[str, Any]:
@@ -80,89 +122,71 @@ def _checked(options: Mapping[str, Any], form: str) -> dict[str, Any]:
         raise SettingsError('In read_options, decimal_separator must be "." or ",".')
     if not isinstance(checked.get("types", {}), Mapping):
         raise SettingsError('In read_options, types must be a mapping, such as {"zip": "VARCHAR"}.')
+    if type(footer := checked.get("skip_footer", 0)) is not int or footer < 0:
+        raise SettingsError(f"read_options has skip_footer={footer!r}. Give a number of rows.")
+    if (encoding := str(checked.get("encoding", "utf-8"))).lower() not in _ENCODINGS:
+        raise SettingsError(
+            f"read_options has encoding={encoding!r}. Save the file in one of: "
+            f"{', '.join(_ENCODINGS)}."
+        )
     if (markers := checked.get("nullstr")) is not None:
         checked["nullstr"] = ["", *map(str, markers if isinstance(markers, list) else [markers])]
     return checked
 
 
 @dataclass(frozen=True)
-class _TextTable:
-    root: Location
-    reader: TextReader
-    files: Sequence[TextFile]
-    options: Mapping[str, Any]
+class _Extraction:
+    """Types the columns of text files, and writes the extract. `types` are the user's."""
+
+    types: Mapping[str, str]
     decimal_mark: str | None
     settings: Settings
+    folder: Location
+    engine: Engine
 
-    def extract(self, survey_all: bool, folder: Location, engine: Engine) -> ParquetTable:
+    def run(self, files: Sequence[TextFile], survey_all: bool = False) -> ParquetTable:
         """Without `survey_all` the first rows choose the types, and MisfitError says they erred."""
-        held = self._held_types()
-        partitions = {f.name: f for f in partition_fields(t.pinned.partition for t in self.files)}
+        drift.check_related({str(file): list(file.columns) for file in files})
+        held = {name: kind for file in files for name, kind in file.columns.items()}
+        check_columns("read_options' types", self.types, list(held))
+        partitions = {f.name: f for f in partition_fields(t.pinned.partition for t in files)}
         scan = Scan(list({**held, **partitions}), self.settings)
-        arrow = {kind: self.reader.arrow_type(kind) for kind in set(held.values())}
+        arrow = {kind: files[0].reader.arrow_type(kind) for kind in set(held.values())}
         raw = pa.schema(
             [pa.field(n, arrow[held[n]]) if n in held else partitions[n] for n in scan.names]
         )
-        chosen = self._choose({n: held[n] for n in scan.names if n in held}, raw, survey_all)
+        untyped = {
+            name: held[name] for name in scan.names if name in held and name not in self.types
+        }
+        chosen = self._choose(files, raw, untyped, survey_all)
         typed = pa.schema(
             [f.with_type(chosen[f.name].type) if f.name in chosen else f for f in raw]
         )
-        pieces = (self._typed(piece, chosen, typed) for piece in self._pieces(raw))
-        version = describe([file.pinned for file in self.files])
-        table = scan.extract(pieces, typed, folder, engine, version)
+        pieces = (_typed(piece, chosen, untyped, typed) for piece in _pieces(files, raw))
+        version = describe([file.pinned for file in files])
+        table = scan.extract(pieces, typed, self.folder, self.engine, version)
         # Spreadsheets end their lines with separators that make columns of nothing.
-        blank = {
-            name for name in chosen if chosen[name] is values.EMPTY and UNNAMED.fullmatch(name)
-        }
-        schema = pa.schema(
-            [field for field in table.schema if field.name not in blank] or table.schema
-        )
+        blank = {n for n in chosen if chosen[n] is values.EMPTY and UNNAMED.fullmatch(n)}
+        schema = pa.schema([f for f in table.schema if f.name not in blank] or table.schema)
         return replace(
             table, pin=replace(table.pin, serialized_schema=schema.serialize().to_pybytes())
         )
 
-    def with_measurements_parsed(self) -> _TextTable:
-        """DuckDB parses floats fastest, so it gets the columns that cannot be codes."""
-        first = self.files[0]
-        if first.reader != "read_csv" or self.decimal_mark == ",":
-            return self
-        texts = [name for name, kind in first.columns.items() if kind == "VARCHAR"]
-        names = [name for name in texts if name not in self.settings.exclude]
-        rows = next(self.reader.batches(first, names), None) if names else None
-        measured = [name for name in names if rows and values.are_measurements(rows[name])]
-        return self._retyped(dict.fromkeys(measured, "DOUBLE"))
-
-    def with_floats_unparsed(self) -> _TextTable:
-        """JSON's floats, to be read by the same careful rules as CSV's."""
-        floats = [name for name, kind in self._held_types().items() if kind == "DOUBLE"]
-        return self._retyped(dict.fromkeys(floats, "JSON"))
-
-    def _retyped(self, types: Mapping[str, str]) -> _TextTable:
-        types = {**types, **self.options.get("types", {})}
-        files = []
-        for file in self.files:
-            columns = {name: types.get(name, kind) for name, kind in file.columns.items()}
-            files.append(replace(file, arguments={**file.arguments, "columns": columns}))
-        return replace(self, files=files)
-
-    def _held_types(self) -> dict[str, str]:
-        drift.check_related({str(self.root.at(f.pinned.path)): list(f.columns) for f in self.files})
-        held = {name: kind for file in self.files for name, kind in file.columns.items()}
-        check_columns("read_options' types", self.options.get("types", {}), list(held))
-        return held
-
     def _choose(
-        self, held: Mapping[str, str], raw: pa.Schema, survey_all: bool
+        self,
+        files: Sequence[TextFile],
+        raw: pa.Schema,
+        untyped: Mapping[str, str],
+        survey_all: bool,
     ) -> dict[str, values.Reading]:
-        is_csv = self.files[0].reader == "read_csv"
+        csv = files[0] if isinstance(files[0], CsvFile) else None
         everything = values.readings(self.decimal_mark)
         # In JSON a string stays one, unless it is a time. Mixed columns have the type JSON.
-        by_type = {"VARCHAR": everything if is_csv else values.TIMES, "JSON": everything}
-        untyped = [name for name in held if name not in self.options.get("types", {})]
-        survey = values.Survey({n: by_type[held[n]] for n in untyped if held[n] in by_type})
-        for index, piece in enumerate(self._pieces(raw)):
-            if is_csv and index == 0:
-                self._check_header(piece)
+        by_type = {"VARCHAR": everything if csv else values.TIMES, "JSON": everything}
+        survey = Survey({name: by_type[kind] for name, kind in untyped.items() if kind in by_type})
+        for index, piece in enumerate(_pieces(files, raw)):
+            if csv and index == 0:
+                csv.check_first_row(piece)
             survey.add(piece)
             if not survey_all:
                 break
@@ -178,38 +202,31 @@ class _TextTable:
                 name,
             )
         chosen = survey.choose()
-        if is_csv and values.COMMA in chosen.values() and "DOUBLE" in map(held.get, untyped):
+        if csv and values.COMMA in chosen.values() and "DOUBLE" in untyped.values():
             raise values.MisfitError  # Both decimal marks occur, which the full survey reports.
         return chosen
 
-    def _check_header(self, first: pa.Table) -> None:
-        if {"header", "skip", "names"} & set(self.options):
-            return
-        if words := values.second_header(first):
-            skip = self.files[0].arguments["skip"]
-            raise SourceError(
-                f"{self.root.at(self.files[0].pinned.path)} seems to have a second header row: "
-                f"{', '.join(words[:3])} stand above columns of numbers. To take its names, set "
-                f'read_options to {{"skip": {skip + 1}}}. To drop it, set {{"skip": {skip + 2}, '
-                '"header": false, "names": [...]}. If it is data, set {"header": true}.'
-            )
 
-    def _pieces(self, raw: pa.Schema) -> Iterator[pa.Table]:
-        for file in self.files:
-            try:
-                for batch in self.reader.batches(file, raw.names):
-                    yield conform(batch, raw, file.pinned.partition)
-            finally:
-                FileReader(self.root).check_unchanged(file.pinned)
+def _pieces(files: Sequence[TextFile], raw: pa.Schema) -> Iterator[pa.Table]:
+    for file in files:
+        try:
+            for batch in file.batches(raw.names):
+                yield conform(batch, raw, file.pinned.partition)
+        finally:
+            FileReader(file.reader.root).check_unchanged(file.pinned)
 
-    def _typed(
-        self, piece: pa.Table, chosen: Mapping[str, values.Reading], typed: pa.Schema
-    ) -> pa.Table:
-        columns = []
-        for name, column in zip(piece.column_names, piece.columns, strict=True):
-            if name in chosen:
-                column = chosen[name].read(column.chunk(0))
-            elif column.type == pa.float64() and name not in self.options.get("types", {}):
-                values.refuse_inexact(column)
-            columns.append(column)
-        return pa.Table.from_arrays(columns, schema=typed)
+
+def _typed(
+    piece: pa.Table,
+    chosen: Mapping[str, values.Reading],
+    untyped: Mapping[str, str],
+    typed: pa.Schema,
+) -> pa.Table:
+    columns = []
+    for name, column in zip(piece.column_names, piece.columns, strict=True):
+        if name in chosen:
+            column = chosen[name].read(column.chunk(0))
+        elif name in untyped:
+            values.check_floats(name, column.chunk(0))
+        columns.append(column)
+    return pa.Table.from_arrays(columns, schema=typed)

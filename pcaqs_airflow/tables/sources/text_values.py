@@ -7,8 +7,7 @@ numbers as text.
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,9 +17,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pcaqs_airflow.errors import SourceError
+from pcaqs_airflow.tables.retyping import leaf_values
 from pcaqs_airflow.tables.sources import text_dates
-
-log = logging.getLogger(__name__)
 
 _MISSING = pa.array(
     [
@@ -30,8 +28,7 @@ _MISSING = pa.array(
 )
 _FIRST_VALUES = 64
 _EXACT_IN_A_FLOAT = 2**53
-_MOSTLY = 0.8
-_DIGITS = r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?"
+_LONGEST_WHOLE_NUMBER = 1e38
 
 
 class MisfitError(ValueError):
@@ -46,7 +43,7 @@ class Reading:
     def read(self, values: pa.Array) -> pa.Array:
         if values.null_count == len(values):
             return pa.nulls(len(values), self.type)
-        for prepare in (lambda raw: raw, _present):
+        for prepare in (lambda raw: raw, present):
             with suppress(pa.ArrowInvalid, MisfitError):
                 self.parse(prepare(values[:_FIRST_VALUES]))  # Arrow is slow to fail on many.
                 return self.parse(prepare(values))
@@ -60,7 +57,7 @@ class Reading:
         return True
 
 
-def _present(values: pa.Array) -> pa.Array:
+def present(values: pa.Array) -> pa.Array:
     trimmed = pc.replace_substring(pc.utf8_trim_whitespace(values), "\N{MINUS SIGN}", "-")
     return pc.if_else(pc.is_in(trimmed, _MISSING), None, trimmed)
 
@@ -115,10 +112,21 @@ def are_measurements(values: pa.Array) -> bool:
     return bool(pc.any(pc.match_substring_regex(values[:_FIRST_VALUES], r"\.\d{5}")).as_py())
 
 
-def refuse_inexact(numbers: pa.ChunkedArray) -> None:
-    """Floats that another reader made may have been whole numbers too long for them."""
-    if (pc.max(pc.abs(numbers)).as_py() or 0) >= _EXACT_IN_A_FLOAT:
-        raise MisfitError
+def check_floats(name: str, values: pa.Array) -> None:
+    """A float that another reader made may have been a whole number too long for it."""
+    for leaf in leaf_values(values):
+        if leaf.type != pa.float64():
+            continue
+        sizes = np.abs(leaf.to_numpy(zero_copy_only=False))
+        large = sizes[sizes >= _EXACT_IN_A_FLOAT]
+        if len(large) and leaf is values:
+            raise MisfitError  # The column is then read from its text.
+        if (large < _LONGEST_WHOLE_NUMBER).any():
+            raise SourceError(
+                f"Column {name!r} nests a number of about {large.min():.3g}, which a float may "
+                "round. Give the column a type in read_options' types: JSON keeps it as text, and "
+                "one with DOUBLE accepts the rounding."
+            )
 
 
 def _with_separators(point: str, thousands: str, values: pa.Array) -> pa.Array:
@@ -140,7 +148,7 @@ def _nothing(values: pa.Array) -> pa.Array:
 
 
 def _as_typed_while_empty(values: pa.Array) -> pa.Array:
-    _nothing(_present(values))
+    _nothing(present(values))
     return values
 
 
@@ -155,7 +163,7 @@ WHOLE = Reading(pa.int64(), _whole)
 POINT = Reading(pa.float64(), _with_point)
 GROUPED = Reading(pa.float64(), partial(_with_separators, ".", f",{_SPACES}"))
 COMMA = Reading(pa.float64(), partial(_with_separators, ",", f".{_SPACES}"))
-_NUMBERS = {None: (WHOLE, POINT, GROUPED, COMMA), ".": (WHOLE, POINT, GROUPED), ",": (WHOLE, COMMA)}
+NUMBERS = {None: (WHOLE, POINT, GROUPED, COMMA), ".": (WHOLE, POINT, GROUPED), ",": (WHOLE, COMMA)}
 TIMES = tuple(
     _by_cast(kind)
     for kind in (
@@ -163,7 +171,7 @@ TIMES = tuple(
         *(pa.timestamp(u, zone) for u in ("us", "ns") for zone in (None, "UTC")),
     )
 )
-_SPELLED = {
+SPELLED = {
     spelling: [
         Reading(kind, partial(text_dates.parse_dates, spelling, kind))
         for kind in (pa.date32(), pa.timestamp("us"))
@@ -174,98 +182,5 @@ _SPELLED = {
 
 def readings(decimal_mark: str | None) -> list[Reading]:
     """Every reading, the narrowest first."""
-    spelled = [reading for pair in _SPELLED.values() for reading in pair]
-    return [*_NUMBERS[decimal_mark], *TIMES, *spelled, Reading(pa.bool_(), _truth)]
-
-
-class Survey:
-    """Narrows each column's readings to those that fit all the values seen."""
-
-    def __init__(self, candidates: Mapping[str, Sequence[Reading]]) -> None:
-        self._viable = {name: [EMPTY, *listed] for name, listed in candidates.items()}
-        self._examples: dict[str, str] = {}
-
-    def add(self, rows: pa.Table) -> None:
-        for name, viable in self._viable.items():
-            values = rows[name].combine_chunks()
-            if not viable or EMPTY.fits(values):
-                continue
-            if WHOLE in viable and WHOLE.fits(values):
-                self._viable[name] = [r for r in viable if r in _NUMBERS[None]]
-                continue
-            self._viable[name] = [r for r in viable if r is not EMPTY and r.fits(values)]
-            marked = values.filter(pc.match_substring_regex(values, r"\d[.,]\d"))
-            if len(marked):
-                self._examples.setdefault(name, marked[0].as_py())
-            if not self._viable[name] and any(r in _NUMBERS[None] for r in viable):
-                _warn_if_meant_otherwise(name, values)
-
-    def choose(self) -> dict[str, Reading]:
-        chosen = {name: viable[0] if viable else TEXT for name, viable in self._viable.items()}
-        return chosen | dict.fromkeys(self.unordered_dates(), TEXT)
-
-    def unordered_dates(self) -> list[str]:
-        """The columns whose every date, such as 01/02/2030, reads both day and month first."""
-        both = {_SPELLED[text_dates.DAY_FIRST][-1], _SPELLED[text_dates.MONTH_FIRST][-1]}
-        return [
-            n for n, viable in self._viable.items() if both <= {*viable} and EMPTY not in viable
-        ]
-
-    def ambiguity(self) -> SourceError | None:
-        """`1,234` is either of two numbers, and so is `1.234` in a file that has decimal commas."""
-        chosen = self.choose()
-        commas = [name for name, reading in chosen.items() if reading is COMMA]
-        points = [name for name, reading in chosen.items() if reading in (POINT, GROUPED)]
-        doubtful = [
-            name
-            for name in points
-            if name in self._examples
-            and (commas or (chosen[name] is GROUPED and COMMA in self._viable[name]))
-        ]
-        if not doubtful:
-            return None
-        values = " and ".join(
-            f"column {name!r} has {self._examples.get(name)!r}"
-            for name in doubtful[:1] + commas[:1]
-        )
-        return SourceError(
-            f"The decimal mark is ambiguous: {values}. "
-            'Set read_options to {"decimal_separator": ","} or {"decimal_separator": "."}.'
-        )
-
-
-def _warn_if_meant_otherwise(name: str, values: pa.Array) -> None:
-    """Text is always as typed, but the user should hear if it was meant as numbers or dates."""
-    present = _present(values).drop_null()
-
-    def is_mostly(pattern: str) -> bool:
-        return bool(pc.mean(pc.match_substring_regex(present, pattern)).as_py() >= _MOSTLY)
-
-    odd = present.filter(pc.invert(pc.match_substring_regex(present, f"^{_DIGITS}$")))
-    if is_mostly(r"^\d{1,4}[-/. ](\d\d?|\pL{3,9})[-/. ]\d{2,4}\b"):
-        log.warning(
-            "Column %r stays text, since its dates have no one clear spelling. Set types and "
-            "dateformat or timestampformat in read_options.",
-            name,
-        )
-    elif len(odd) and is_mostly(rf"^[(\p{{Sc}} ]*{_DIGITS}[-)%\p{{Sc}} ]*$"):
-        log.warning(
-            "Column %r stays text, since it has %r among its numbers. If that marks a missing "
-            'value, add {"nullstr": [...]} to read_options.',
-            name,
-            odd[0].as_py()[:40],
-        )
-
-
-def second_header(rows: pa.Table) -> list[str] | None:
-    """The first row, if it is all words while the rows below it have columns of numbers."""
-    columns = [column.combine_chunks() for column in rows.columns if column.type == pa.string()]
-
-    def is_numbers(values: pa.Array) -> bool:
-        return not EMPTY.fits(values) and (POINT.fits(values) or COMMA.fits(values))
-
-    has_floats = any(c[0].is_valid for c in rows.columns if c.type == pa.float64() and len(c))
-    if len(rows) < 3 or has_floats or any(is_numbers(values[:1]) for values in columns):
-        return None
-    words = [values for values in columns if not EMPTY.fits(values[:1]) and is_numbers(values[1:])]
-    return [values[0].as_py() for values in words] or None
+    spelled = [reading for pair in SPELLED.values() for reading in pair]
+    return [*NUMBERS[decimal_mark], *TIMES, *spelled, Reading(pa.bool_(), _truth)]
