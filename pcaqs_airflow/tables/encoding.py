@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pcaqs_airflow.core.features import FIRST_CATEGORY_CODE, NULL_CODE, OTHER_CODE, Features
 from pcaqs_airflow.core.scaling import standardise
+from pcaqs_airflow.tables.table import take_values
 
 LONGEST_LABEL_BYTES = 200
 
@@ -107,17 +108,28 @@ def _guiding(array: NDArray, columns: Sequence[NumberColumn | CategoryColumn]) -
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
-    """The type of the values, without a dictionary or extension around them."""
+    """The type of the values, without a dictionary, runs or an extension around them."""
     if isinstance(kind, pa.BaseExtensionType):
         return plain_type(kind.storage_type)
-    return plain_type(kind.value_type) if pa.types.is_dictionary(kind) else kind
+    is_encoded = pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind)
+    return plain_type(kind.value_type) if is_encoded else kind
 
 
 def plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    if isinstance(column.type, pa.BaseExtensionType):
-        storage = [chunk.storage for chunk in column.chunks]
-        return plain(pa.chunked_array(storage, column.type.storage_type))
-    return column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
+    kind = plain_type(column.type)
+    return column if kind == column.type else pa.chunked_array(map(_plain, column.chunks), kind)
+
+
+def _plain(values: pa.Array) -> pa.Array:
+    if isinstance(values, pa.ExtensionArray):
+        return _plain(values.storage)
+    if isinstance(values, pa.DictionaryArray):
+        return take_values(_plain(values.dictionary), values.indices)
+    if isinstance(values, pa.RunEndEncodedArray):
+        rows = np.arange(values.offset, values.offset + len(values))
+        runs = np.searchsorted(values.run_ends.to_numpy(), rows, side="right")
+        return take_values(_plain(values.values), pa.array(runs))
+    return values
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -181,6 +193,7 @@ def text_bytes(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _codes(column: pa.ChunkedArray, vocabulary: list[str]) -> NDArray[np.uint8]:
+    column = plain(column)  # A dictionary or runs keep their nulls among the values.
     if vocabulary:
         known = [label.encode(errors="surrogateescape") for label in vocabulary]
         ranks = pc.index_in(text_bytes(column), value_set=pa.array(known, pa.large_binary()))

@@ -53,6 +53,10 @@ class PinnedFile:
     partition: dict[str, str | None] = field(default_factory=dict)
     numbering: Numbering | None = None
 
+    @property
+    def filled_groups(self) -> list[int]:
+        return [index for index, rows in enumerate(self.row_groups) if rows]
+
 
 @dataclass(frozen=True)
 class Pin:

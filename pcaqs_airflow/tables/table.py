@@ -85,13 +85,13 @@ def take_rows(data: pa.Table, rows: NDArray[np.integer]) -> pa.Table:
         first, last = np.searchsorted(rows, [start, start + len(batch)])
         if last > first:
             some = pa.array(rows[first:last] - start)
-            columns = [_take(column, some) for column in batch.columns]
+            columns = [take_values(column, some) for column in batch.columns]
             taken.append(pa.RecordBatch.from_arrays(columns, schema=data.schema))
         start += len(batch)
     return pa.Table.from_batches(taken, data.schema)
 
 
-def _take(column: pa.Array, rows: pa.Array) -> pa.Array:
+def take_values(column: pa.Array, rows: pa.Array) -> pa.Array:
     try:
         return column.take(rows)
     except pa.ArrowNotImplementedError:  # Arrow has no `take` for views, nested or not.

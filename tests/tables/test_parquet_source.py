@@ -2,6 +2,7 @@ import pickle
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
+import duckdb
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -261,3 +262,43 @@ def test_where_skips_partitions_and_row_groups(bench, tmp_path, monkeypatch):
 def test_options_are_never_silently_ignored(bench, tmp_path, options, message):
     with pytest.raises(SettingsError, match=message):
         bench.pin(write(tmp_path / "a.parquet", trips()), **options)
+
+
+def write_with_duckdb(path, select):
+    with duckdb.connect() as connection:
+        connection.execute(f"COPY (SELECT 1 AS id, {select}) TO ?", [str(path)])
+    return path
+
+
+@pytest.mark.parametrize(
+    ("value", "kind"),
+    [("INTERVAL 1 DAY", "INTERVAL"), ("[INTERVAL 1 DAY]", "INTERVAL"), ("1::VARIANT", "VARIANT")],
+)
+def test_a_type_that_arrow_reads_as_bytes_is_refused(bench, tmp_path, value, kind):
+    write_with_duckdb(tmp_path / "a.parquet", f"{value} AS odd, {{'metadata': 'x'::BLOB}} AS fine")
+    with pytest.raises(SourceError, match=rf"'odd'.*a\.parquet.*{kind}"):
+        bench.pin(tmp_path)
+    assert bench.read(tmp_path, exclude="odd").column_names == ["id", "fine"]
+
+
+def test_an_enum_is_text(bench, tmp_path):
+    path = write_with_duckdb(tmp_path / "a.parquet", "'red' AS tint, [{'tint': 'blue'}] AS parts")
+    # As Avro's writers mark it: the footer's converted type goes from UTF8 to ENUM.
+    path.write_bytes(path.read_bytes().replace(b"tint%\x00", b"tint%\x08"))
+    assert pq.ParquetFile(path).schema.column(1).converted_type == "ENUM"
+    rows = [{"id": 1, "tint": "red", "parts": [{"tint": "blue"}]}]
+    assert bench.read(path).to_pylist() == rows
+    assert bench.read(path, where="tint = 'red'").to_pylist() == rows
+
+
+def test_where_keeps_views(bench, tmp_path):
+    data = pa.table({"n": [1, 2], "s": pa.array(["a", "b"], pa.string_view())})
+    assert bench.read(write(tmp_path / "a.parquet", data), where="s = 'b'").equals(data.slice(1))
+
+
+def test_a_damaged_page_is_refused(bench, tmp_path):
+    options = {"write_page_checksum": True, "compression": "none", "write_statistics": False}
+    path = write(tmp_path / "a.parquet", {"s": ["intact"]}, **options)
+    path.write_bytes(path.read_bytes().replace(b"intact", b"broken"))
+    with pytest.raises(SourceError, match="checksum"):
+        bench.read(path)

@@ -44,7 +44,7 @@ def extract_matching(
 
 def _spans(table: ParquetTable, bounds: Sequence[Bound]) -> Iterator[Span]:
     for file in table.pin.files:
-        groups = [index for index, rows in enumerate(file.row_groups) if rows]
+        groups = file.filled_groups
         by_path = [bound for bound in bounds if bound.column in file.partition]
         if not all(_partition_may_hold(bound, file, table.schema) for bound in by_path):
             continue

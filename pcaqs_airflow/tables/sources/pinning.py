@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.errors import SourceError
@@ -25,14 +24,13 @@ from pcaqs_airflow.tables.parquet import (
     leaf_indices,
     open_parquet,
 )
-from pcaqs_airflow.tables.sources import drift
+from pcaqs_airflow.tables.sources import drift, int96, logical_types
 from pcaqs_airflow.tables.sources.listing import Files
 from pcaqs_airflow.tables.sources.partitions import partition_fields, partition_of
 from pcaqs_airflow.tables.sources.range_index import with_range_index
 from pcaqs_airflow.tables.table import chunk_rows
 
 _PROBED_ROWS = 128
-_MOST_MICROSECONDS_IN_NS = (2**63 - 1) // 1000
 
 
 @dataclass(frozen=True)
@@ -42,12 +40,14 @@ class _Footer:
     Attributes:
         heaviest: The bytes a row, and the index, of the row group with the largest rows.
         int96: The columns that hold Spark's legacy timestamps.
+        lost: Each column whose Parquet type Arrow cannot keep, and that type.
     """
 
     file: PinnedFile
     schema: pa.Schema
     heaviest: tuple[float, int]
     int96: list[str]
+    lost: dict[str, str]
 
 
 def pin_files(root: Location, files: Files, settings: Settings, engine: Engine) -> ParquetTable:
@@ -76,22 +76,24 @@ class Footers:
     """The footers of a table's files. `schemas` has the first file of each distinct schema."""
 
     root: Location
+    files: Files
     footers: list[_Footer]
     schemas: dict[str, pa.Schema]
     engine: Engine
+    int96_unit: str
 
     @classmethod
-    def read(cls, root: Location, files: Files, engine: Engine) -> Footers:
+    def read(cls, root: Location, files: Files, engine: Engine, int96_unit: str = "ns") -> Footers:
         entries, step = listed(root, files), FILES_FETCHED_TOGETHER
         groups = [[entries[first : first + step]] for first in range(0, len(entries), step)]
         footers: list[_Footer] = []
         distinct: dict[bytes, _Footer] = {}
-        for group in engine.map(partial(_read_footers, root), groups, "Pinning"):
+        for group in engine.map(partial(_read_footers, root, int96_unit), groups, "Pinning"):
             for footer in group:  # Files of one schema share it, so that memory stays flat.
                 key = footer.schema.remove_metadata().serialize().to_pybytes()
                 footers.append(replace(footer, schema=distinct.setdefault(key, footer).schema))
         schemas = {str(root.at(first.file.path)): first.schema for first in distinct.values()}
-        return cls(root, footers, schemas, engine)
+        return cls(root, files, footers, schemas, engine, int96_unit)
 
     @property
     def names(self) -> list[str]:
@@ -106,13 +108,21 @@ class Footers:
     def pin(self, settings: Settings, also: Sequence[str] = ()) -> ParquetTable:
         """The table of the columns that `settings` choose, followed by `also`."""
         names = list(dict.fromkeys([*chosen_columns(self.names, settings), *also]))
-        files = [footer.file for footer in self.footers]
-        unit = self._int96_unit(names)
-        return (self if unit == "ns" else self._in_unit(unit))._table(names, files, unit, settings)
+        wanted = set(names)
+        for footer in self.footers:
+            if lost := [name for name in footer.lost if name in wanted]:
+                raise SourceError(
+                    f"Column {lost[0]!r} of {self.root.at(footer.file.path)} has Parquet's type "
+                    f"{footer.lost[lost[0]]}, which Arrow would turn into raw bytes. Exclude it, "
+                    "or write it with another type, such as text."
+                )
+        times = [(f.file, held) for f in self.footers if (held := wanted.intersection(f.int96))]
+        if (unit := int96.exact_unit(self.root, times, self.engine)) != self.int96_unit:
+            return self.read(self.root, self.files, self.engine, unit)._table(names, settings)
+        return self._table(names, settings)
 
-    def _table(
-        self, names: list[str], files: list[PinnedFile], unit: str, settings: Settings
-    ) -> ParquetTable:
+    def _table(self, names: list[str], settings: Settings) -> ParquetTable:
+        files, unit = [footer.file for footer in self.footers], self.int96_unit
         stored = {name for schema in self.schemas.values() for name in schema.names}
         fields = partition_fields(file.partition for file in files)
         fields += drift.unify(self.schemas, [name for name in names if name in stored])
@@ -157,61 +167,30 @@ class Footers:
         widest = 0.0
         for footer in {footer.file.path: footer for footer in probed}.values():
             file = footer.file
-            occupied = [index for index, rows in enumerate(file.row_groups) if rows]
             with open_parquet(self.root.at(file.path), True, file.size) as parquet:
                 leaves = leaf_indices(parquet, names)
-                for group in {footer.heaviest[1], occupied[-1]}:
+                for group in {footer.heaviest[1], file.filled_groups[-1]}:
                     batch = next(parquet.reader.iter_batches(_PROBED_ROWS, [group], leaves), None)
                     widest = max(widest, variable_bytes_per_row(batch) if batch else 0)
         return widest
 
-    def _int96_unit(self, names: Sequence[str]) -> str:
-        """Nanoseconds, unless a date such as 9999-12-31 would silently wrap around in them."""
-        columns = [
-            [(footer.file, wanted)]
-            for footer in self.footers
-            if (wanted := [name for name in footer.int96 if name in names])
-        ]
-        if not any(self.engine.map(partial(_overflows_ns, self.root), columns, "Reading times")):
-            return "ns"
-        for path in self.engine.map(partial(_needs_ns, self.root), columns, "Reading times"):
-            if path:
-                raise SourceError(
-                    f"{path} has INT96 times that microseconds would change, and the table has "
-                    "some outside the years 1678 to 2261, which nanoseconds cannot hold. "
-                    "Exclude such a column, or write it as a plain timestamp."
-                )
-        return "us"
 
-    def _in_unit(self, unit: str) -> Footers:
-        schemas = {}
-        for footer in self.footers:
-            if str(location := self.root.at(footer.file.path)) in self.schemas:
-                with open_parquet(location, size=footer.file.size, int96_unit=unit) as parquet:
-                    schemas[id(footer.schema)] = parquet.schema_arrow
-        return replace(
-            self,
-            footers=[replace(f, schema=schemas[id(f.schema)]) for f in self.footers],
-            schemas={path: schemas[id(schema)] for path, schema in self.schemas.items()},
-        )
-
-
-def _read_footers(root: Location, files: list[PinnedFile]) -> list[_Footer]:
+def _read_footers(root: Location, int96_unit: str, files: list[PinnedFile]) -> list[_Footer]:
     footers = []
     for file, content in zip(files, fetch_small(root, files), strict=True):
-        with open_parquet(root.at(file.path), size=file.size, content=content) as parquet:
-            groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
+        location = root.at(file.path)
+        with open_parquet(location, size=file.size, content=content, int96_unit=int96_unit) as held:
+            groups = [held.metadata.row_group(index) for index in range(held.num_row_groups)]
             weights = [
                 (group.total_byte_size / group.num_rows, index)
                 for index, group in enumerate(groups)
                 if group.num_rows
             ]
-            leaves = zip(parquet.reader.column_paths, parquet.schema, strict=True)
-            int96 = [path[0] for path, leaf in leaves if leaf.physical_type == "INT96"]
-            schema, numbering = with_range_index(parquet.schema_arrow, parquet.metadata.num_rows)
+            schema, lost = logical_types.restored(held)
+            schema, numbering = with_range_index(schema, held.metadata.num_rows)
             pinned = replace(file, row_groups=[g.num_rows for g in groups], numbering=numbering)
             heaviest = max(weights, default=(0, 0))
-            footers.append(_Footer(pinned, schema, heaviest, int96))
+            footers.append(_Footer(pinned, schema, heaviest, int96.columns_of(held), lost))
     return footers
 
 
@@ -220,8 +199,7 @@ def _inexact(
 ) -> tuple[PinnedFile, pa.Field] | None:
     file, field, wanted = doubt
     schema = pa.schema([field])
-    groups = [index for index, rows in enumerate(file.row_groups) if rows]
-    for piece in reader.read([(file, groups)], schema, chunk_rows(schema)):
+    for piece in reader.read([(file, file.filled_groups)], schema, chunk_rows(schema)):
         try:
             piece.column(0).cast(wanted)
         except pa.ArrowException:
@@ -241,35 +219,3 @@ def variable_bytes_per_row(rows: pa.Table | pa.RecordBatch) -> float:
     columns = [column for column in first.columns if _is_variable(column.type)]
     decoded = [c.cast(c.type.value_type) if pa.types.is_dictionary(c.type) else c for c in columns]
     return float(sum(column.nbytes for column in decoded) / len(first))
-
-
-def _times(root: Location, file: PinnedFile, names: list[str], unit: str) -> Iterator[pa.Array]:
-    """Every timestamp in the columns `names`, as whole numbers of `unit`."""
-
-    def leaves(values: pa.Array) -> Iterator[pa.Array]:
-        if pa.types.is_timestamp(values.type) and values.type.unit == unit:
-            yield values.cast(pa.int64())
-        elif pa.types.is_struct(values.type):
-            for child in values.flatten():
-                yield from leaves(child)
-        elif values.type.num_fields:
-            yield from leaves(values.values)
-
-    with open_parquet(root.at(file.path), True, file.size, int96_unit=unit) as parquet:
-        indices = leaf_indices(parquet, names)
-        indices = [i for i in indices if parquet.schema.column(i).physical_type == "INT96"]
-        for batch in parquet.reader.iter_batches(2**16, range(len(file.row_groups)), indices):
-            for column in batch.columns:
-                yield from leaves(column)
-
-
-def _overflows_ns(root: Location, columns: tuple[PinnedFile, list[str]]) -> bool:
-    extremes = (pc.max(pc.abs(times)).as_py() for times in _times(root, *columns, "us"))
-    return any((extreme or 0) >= _MOST_MICROSECONDS_IN_NS for extreme in extremes)
-
-
-def _needs_ns(root: Location, columns: tuple[PinnedFile, list[str]]) -> str | None:
-    # Both sides wrap around alike, so they differ only by nanoseconds.
-    pairs = zip(_times(root, *columns, "ns"), _times(root, *columns, "us"), strict=True)
-    differ = any(not fine.equals(pc.multiply(coarse, 1000)) for fine, coarse in pairs)
-    return str(root.at(columns[0].path)) if differ else None

@@ -19,6 +19,7 @@ from pcaqs_airflow.tables.columns import check_columns
 from pcaqs_airflow.tables.sources.bounds import Bound, bounds_in
 from pcaqs_airflow.tables.sources.extract import Rows
 from pcaqs_airflow.tables.systems import duckdb
+from pcaqs_airflow.tables.table import take_rows
 
 _POSITION = "pcaqs_position"
 
@@ -58,22 +59,19 @@ class RowFilter:
             # Arrow would evaluate pushed filters by its own rules for NaN and time zones.
             connection.execute("SET disabled_optimizers = 'filter_pushdown'")
             connection.execute("SET enable_external_access = false")
-            self._matching(
-                connection, pa.Table.from_batches([], schema)
-            )  # A mistake fails before any read.
+            nothing = pa.Table.from_batches([], schema)
+            self._matching(connection, nothing)  # A mistake fails before any read.
             for piece in pieces:
-                yield piece.select(kept).take(self._matching(connection, piece))
+                yield take_rows(pa.table(piece.select(kept)), self._matching(connection, piece))
 
-    def _matching(self, connection: duckdb.Connection, piece: Rows) -> pa.Array:
+    def _matching(self, connection: duckdb.Connection, piece: Rows) -> np.ndarray:
         columns = {name: piece[name] for name in self.names}
         with duckdb.errors_as(SettingsError, "evaluate where"):
             connection.register(
                 "pcaqs_rows", pa.table({**columns, _POSITION: np.arange(len(piece))})
             )
             try:
-                return pa.array(
-                    connection.execute(self._query, self._values).fetchnumpy()[_POSITION]
-                )
+                return connection.execute(self._query, self._values).fetchnumpy()[_POSITION]
             except Exception as error:
                 if "Referenced column" in str(error):
                     names = (names[0] for names in _references(self._tree))
