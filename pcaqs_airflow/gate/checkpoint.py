@@ -16,6 +16,7 @@ import great_expectations as gx
 import pandas as pd
 from great_expectations.data_context import project_manager
 from great_expectations.data_context.types.base import ProgressBarsConfig
+from great_expectations.datasource.fluent import PandasDatasource
 from great_expectations.exceptions import DataContextRequiredError
 from great_expectations.expectations.expectation import Expectation
 
@@ -82,10 +83,12 @@ def run_checkpoint(expectations: Sequence[Expectation], frame: pd.DataFrame) -> 
             changes[key] = {"$PARAMETER": f"{key}_{place}"}
         numbered.append(expectation.copy(update=changes))
     with _private_context() as context:
-        asset = context.data_sources.add_pandas(_NAME).add_dataframe_asset("sample")
+        source = PandasDatasource(name=_NAME)  # Built apart, as a context saves after every step.
+        source.add_dataframe_asset("sample").add_batch_definition_whole_dataframe("sample")
+        asset = context.data_sources.add_pandas(source).get_asset("sample")
         definition = gx.ValidationDefinition(
             name=_NAME,
-            data=asset.add_batch_definition_whole_dataframe("sample"),
+            data=asset.get_batch_definition("sample"),
             suite=context.suites.add(gx.ExpectationSuite(_NAME, expectations=numbered)),
         )
         checkpoint = gx.Checkpoint(
