@@ -1,4 +1,8 @@
-"""The metrics by name, and those that a job asks for. Checking them needs no slow import."""
+"""The metrics by name, and those that a job asks for. Checking them needs no slow import.
+
+A new metric needs its words here, and its arithmetic in `core.fidelity`: an entry in
+`comparison._BY_LINE` if it scores each column, or in `geometry.MEASURES` if the whole table.
+"""
 
 from __future__ import annotations
 
