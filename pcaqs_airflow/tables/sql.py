@@ -13,6 +13,7 @@ from pcaqs_airflow.tables.address import Address
 
 _STANDARD_STRING = r"'[^']*'"
 _ESCAPED_STRING = r"'(?:[^'\\]|\\.)*'"
+# Strings, quoted names and comments are matched whole, so that nothing in them is taken for SQL.
 _PARAMETERS = {
     backslashes: re.compile(
         rf"""\b[eE]{_ESCAPED_STRING} | {_ESCAPED_STRING if backslashes else _STANDARD_STRING}
@@ -22,6 +23,11 @@ _PARAMETERS = {
     )
     for backslashes in (False, True)
 }
+_WRITING = re.compile(
+    r"(?:^|;)\s*(alter|create(?!\s+temp)|delete|drop|insert|merge|replace|truncate|update)\b"
+    r"|[()]\s*(delete(?=\s+from\b)|insert(?=\s+into\b)|update(?=\s+\S+\s+set\b))",
+    re.IGNORECASE,
+)
 _NAME_PART = r'"(?:[^"]|"")+"|[^."]+'
 
 
@@ -53,6 +59,15 @@ def parameter_names(sql: str | None) -> set[str]:
     """Every `:name` that any dialect would see."""
     matches = (match for pattern in _PARAMETERS.values() for match in pattern.finditer(sql or ""))
     return {match["name"] for match in matches if match["name"]}
+
+
+def check_only_reads(query: str, backslashes: bool) -> None:
+    """Catches a mistake where no read-only transaction can. It is no substitute for grants."""
+    if writing := _WRITING.search(_PARAMETERS[backslashes].sub(" ", query)):
+        raise SettingsError(
+            f"query holds {(writing[1] or writing[2]).upper()}, which would change the source's "
+            "database. Give only a SELECT."
+        )
 
 
 def bind(
@@ -104,10 +119,11 @@ class Selection:
         """A query is never stored, so a later task that runs alone may not have it."""
         return bool(self.table or self.query)
 
-    def select(self, columns: str, table: str | None) -> str:
-        """`table` is the quoted name. Line breaks end any comment in the user's SQL."""
+    def from_where(self, table: str | None) -> str:
+        """What follows a SELECT's columns. `table` is the quoted name."""
         if not self.is_known:
             raise SettingsError("The source needs ?table=name in its URI, or the query option.")
+        # Line breaks end any comment in the user's SQL.
         where = f" WHERE (\n{self.where}\n)" if self.where else ""
         rows = table or f"(\n{self.query}\n) source_rows"
-        return f"SELECT {columns} FROM {rows}{where}"
+        return f"FROM {rows}{where}"

@@ -1,7 +1,7 @@
 import duckdb
 import pytest
 
-from pcaqs_airflow.errors import DestinationError, SourceError
+from pcaqs_airflow.errors import DestinationError, SettingsError, SourceError
 from tests.tables.support import at, sink, source
 
 
@@ -71,6 +71,44 @@ def test_mistakes_are_certain_failures(bench, database, tmp_path):
         bench.pin(f"{uri}?table=t")
     assert not (tmp_path / "store.db").exists()
     run("CREATE TABLE t AS SELECT range::text x FROM range(400000) UNION ALL SELECT 'late'")
-    for query in ("FROM missing", "SELECT x::INT FROM t"):
+    for query in ("FROM missing", "SELECT conflict_id FROM t", "SELECT x::INT FROM t"):
         with pytest.raises(SourceError):
             bench.pin(uri, query=query)
+
+
+def test_the_extremes_of_every_type_survive(bench, database):
+    uri, run = database
+    run("""CREATE TABLE t AS SELECT * EXCLUDE ("union", empty_struct) FROM test_all_types()""")
+    bench.publish(f"{uri}?table=copy", bench.read(f"{uri}?table=t"))
+    for query in ("SELECT column_name, column_type FROM (DESCRIBE {})", "SELECT x::text FROM {} x"):
+        assert run(query.format("copy")) == run(query.format("t"))
+
+
+def test_a_union_stays_text_and_is_not_given_another_member(bench, database):
+    uri, run = database
+    run("CREATE TABLE t (u UNION(name TEXT, age INT)); INSERT INTO t VALUES (5), (NULL)")
+    bench.publish(f"{uri}?table=copy", bench.read(f"{uri}?table=t"))
+    assert run("SELECT typeof(u), u IS NULL FROM copy") == [("VARCHAR", False), ("VARCHAR", True)]
+
+
+def test_a_name_may_begin_with_the_database(bench, database):
+    uri, run = database
+    bench.publish(f"{uri}?table=store.t", {"x": [1]})
+    assert run("FROM store.t") == run("FROM main.t") == [(1,)]
+    for name in ("store.t", "store.main.t"):
+        assert source(f"{uri}?table=t").covers(sink(f"{uri}?table={name}").place)
+    with pytest.raises(SettingsError, match="another database"):
+        bench.publish(f"{uri}?table=other.main.t", {"x": [2]})
+
+    run("CREATE SCHEMA store.store")
+    bench.publish(f"{uri}?table=store.t", {"x": [3]})
+    assert run("FROM store.store.t UNION ALL FROM store.main.t") == [(3,), (1,)]
+
+
+def test_a_generated_column_must_give_the_samples_values(bench, database):
+    uri, run = database
+    run("CREATE TABLE t (x INT, Twice INT AS (2 * x))")
+    bench.publish(f"{uri}?table=t", {"x": [1], "twice": [2]})
+    with pytest.raises(DestinationError, match="as they are"):
+        bench.publish(f"{uri}?table=t", {"x": [1], "twice": [3]})
+    assert run("FROM t") == [(1, 2)]

@@ -4,7 +4,9 @@ import json
 import multiprocessing
 import os
 import signal
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -176,6 +178,45 @@ def test_the_newer_sample_wins_a_race(bench, uri, occupied):
         rivals[0].result()
     assert bench.read(uri("t")).to_pydict() == {"x": [2032]}
     assert slow.occupant() == Occupant(newer.stamp)
+
+
+@on(["postgres", "delta", "iceberg"])
+@pytest.mark.parametrize("value", ["'infinity'::TIMESTAMP", "['-infinity'::DATE]"])
+def test_an_infinite_date_does_not_become_a_real_one(bench, uri, tmp_path, value):
+    bench.publish(f"duckdb://{tmp_path}/store.db?table=t", {"x": [1]})
+    rows = bench.read(f"duckdb://{tmp_path}/store.db", query=f"SELECT {value} AS until")
+    with pytest.raises(DestinationError, match="'until' holds an infinite date"):
+        bench.publish(uri("t"), rows)
+
+
+@pytest.mark.parametrize(
+    ("uri", "query"),
+    [
+        ("postgres", "SELECT pg_sleep(20)::text"),
+        (
+            "postgres",
+            """SELECT repeat('x', 1000), CASE n WHEN 50000 THEN pg_sleep(20)::text END
+            FROM generate_series(1, 50000) n""",
+        ),
+        ("duckdb", "SELECT max(hash(range)) FROM range(5_000_000_000)"),
+        ("duckdb", "FROM range(5_000_000_000) WHERE range < 500_000 OR hash(range) = 7"),
+    ],
+    ids=["postgres at once", "postgres midway", "duckdb at once", "duckdb midway"],
+    indirect=["uri"],
+)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
+def test_a_signal_stops_a_query_with_its_handlers_error(bench, uri, query, number):
+    bench.publish(uri("t"), {"x": [1]})
+    previous = signal.signal(number, lambda number, _: sys.exit(128 + number))
+    timer, start = threading.Timer(1, os.kill, [os.getpid(), number]), time.monotonic()
+    try:
+        timer.start()
+        with pytest.raises(SystemExit, match=str(128 + number)):
+            bench.pin(uri("t").partition("?")[0], query=query)
+    finally:
+        timer.cancel()
+        signal.signal(number, previous)
+    assert time.monotonic() - start < 15, "The query ran to its end."
 
 
 def publish_and_die(destination, sample):

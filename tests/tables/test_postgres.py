@@ -10,7 +10,7 @@ from pcaqs_airflow.errors import DestinationError, PcaqsError, SourceError
 from pcaqs_airflow.tables.encoding import is_number
 from pcaqs_airflow.tables.systems.faults import PassingError
 from tests.servers import PASSWORD, USER
-from tests.tables.support import sink, source
+from tests.tables.support import always, sink, source
 
 EVERY_TYPE = """
     CREATE TYPE mood AS ENUM ('sad', 'ok');
@@ -73,10 +73,14 @@ def test_views_and_partitions_are_covered(postgres):
         """CREATE TABLE whole (n int) PARTITION BY LIST (n);
         CREATE TABLE part PARTITION OF whole DEFAULT; CREATE VIEW v AS TABLE whole"""
     )
-    for read, written in [("v", "whole"), ("whole", "part"), ("part", "whole")]:
-        assert source(f"{postgres.uri}?table={read}").covers(
-            sink(f"{postgres.uri}?table={written}").place
-        )
+    postgres.run("CREATE TABLE one PARTITION OF whole FOR VALUES IN (1)")
+
+    def covers(read, written):
+        filtered = source(f"{postgres.uri}?table={read}", where="n = 1")
+        return filtered.covers(sink(f"{postgres.uri}?table={written}").place)
+
+    assert covers("v", "whole") and covers("whole", "part") and covers("part", "whole")
+    assert not covers("one", "part")
 
 
 def test_grants_indexes_views_comment_and_old_snapshots_survive(bench, postgres):
@@ -145,3 +149,96 @@ def test_faults_are_sorted_and_hold_no_password(bench, postgres):
 def test_an_unescaped_password_works(bench, postgres):
     uri = f"postgres://{USER}:{PASSWORD}@127.0.0.1:{postgres.port}/{postgres.name}"
     assert bench.read(uri, query="SELECT 1 AS x").to_pydict() == {"x": [1]}
+
+
+@pytest.fixture
+def clerk(postgres):
+    """The name and URI of a role that is no superuser."""
+    name = f"clerk_{postgres.name}"
+    postgres.run(f"CREATE ROLE {name} LOGIN PASSWORD 'dummy'")
+    return name, f"postgresql://{name}:dummy@127.0.0.1:{postgres.port}/{postgres.name}"
+
+
+@pytest.mark.parametrize(
+    ("setup", "cause"),
+    [
+        ("CREATE TABLE t (x int); GRANT ALL ON t TO {role}", "only its owner"),
+        (
+            """CREATE TABLE t (x int); INSERT INTO t VALUES (-1); ALTER TABLE t OWNER TO {role};
+            CREATE POLICY p ON t USING (x > 0);
+            ALTER TABLE t ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY""",
+            "row security",
+        ),
+        (
+            "CREATE TABLE t (x int); ALTER TABLE t OWNER TO {role}; CREATE TABLE u () INHERITS (t)",
+            "another table, u",
+        ),
+        (
+            """CREATE TABLE t (x int UNIQUE) PARTITION BY LIST (x); ALTER TABLE t OWNER TO {role};
+            CREATE TABLE part PARTITION OF t DEFAULT;
+            CREATE TABLE u (x int REFERENCES part (x) ON DELETE CASCADE)""",
+            "foreign key u_x_fkey",
+        ),
+    ],
+)
+def test_a_table_that_cannot_be_replaced_whole_and_alone(bench, postgres, clerk, setup, cause):
+    role, uri = clerk
+    postgres.run(setup.format(role=role))
+    destination, sample = sink(f"{uri}?table=t"), bench.stage({"x": [1]})
+    with pytest.raises(DestinationError, match=cause):
+        destination.check(sample.schema)
+    with pytest.raises(DestinationError, match=cause):
+        destination.publish(sample, always)
+
+
+def test_a_partitioned_table_with_a_key_to_itself_is_replaced(bench, postgres):
+    postgres.run(
+        """CREATE TABLE t (x int UNIQUE, boss int REFERENCES t (x) ON DELETE CASCADE)
+        PARTITION BY LIST (x); CREATE TABLE part PARTITION OF t DEFAULT"""
+    )
+    for data in ({"x": [1, 2], "boss": [None, 1]}, {"x": [3], "boss": [3]}):
+        bench.publish(f"{postgres.uri}?table=t", data)
+        assert bench.read(f"{postgres.uri}?table=t").to_pydict() == data
+
+
+def test_triggers_and_generated_columns_must_leave_the_values(bench, postgres):
+    postgres.run(
+        """CREATE TABLE t (x int, twice int GENERATED ALWAYS AS (2 * x) STORED, j json);
+        CREATE FUNCTION cap() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN new.x = least(new.x, 9); RETURN new; END';
+        CREATE TABLE u (x int); CREATE TRIGGER cap BEFORE INSERT ON u FOR EACH ROW EXECUTE
+            FUNCTION cap()"""
+    )
+    for table, kept, changed in [
+        ("t", {"x": [1], "twice": [2], "j": ["{}"]}, {"x": [1], "twice": [3], "j": ["{}"]}),
+        ("u", {"x": [9, 9]}, {"x": [9, 10]}),
+    ]:
+        uri = f"{postgres.uri}?table={table}"
+        bench.publish(uri, kept)
+        with pytest.raises(DestinationError, match="as they are"):
+            bench.publish(uri, changed)
+        assert bench.read(uri).to_pydict() == kept
+
+
+def test_an_excluded_column_needs_no_privilege(bench, postgres, clerk):
+    role, uri = clerk
+    postgres.run(f"CREATE TABLE t AS SELECT 1 x, 2 salary; GRANT SELECT (x) ON t TO {role}")
+    rows = bench.read(f"{uri}?table=t", exclude="salary", where="x = :x", params={"x": 1})
+    assert rows.to_pydict() == {"x": [1]}
+
+
+def test_a_long_name_is_not_taken_for_its_beginning(bench, postgres):
+    bench.publish(f"{postgres.uri}?table={'t' * 63}", {"x": [1]})
+    with pytest.raises(PcaqsError, match="63 bytes"):
+        bench.publish(f"{postgres.uri}?table={'t' * 63}2", {"x": [2]})
+
+
+def test_a_timestamp_beyond_arrows_last_is_exact_text(bench, postgres):
+    query = "SELECT '294276-01-01'::timestamp t, ARRAY['infinity'::timestamptz] ts"
+    rows = bench.read(postgres.uri, query=query)
+    assert rows.to_pydict() == {"t": ["294276-01-01 00:00:00"], "ts": ["{infinity}"]}
+
+
+def test_a_long_query_does_not_crowd_out_the_cause(bench, postgres):
+    with pytest.raises(SourceError, match='column "missing" does not exist'):
+        bench.pin(postgres.uri, query=f"SELECT {'1 + ' * 500} missing")

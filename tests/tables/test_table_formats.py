@@ -6,6 +6,7 @@ import zlib
 import pyarrow as pa
 import pytest
 from deltalake import DeltaTable, write_deltalake
+from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.manifest import (
     DataFile,
     DataFileContent,
@@ -168,3 +169,62 @@ def test_iceberg_keeps_the_users_settings_and_notices_other_writers(bench, icebe
     assert sink(uri("t")).occupant() == Occupant(sample.stamp)
     table.delete("x = 1")
     assert sink(uri("t")).occupant() == Occupant(None)
+
+
+@pytest.mark.parametrize(
+    ("kept", "changed"), [("a/b =%20é", ""), ("a", "__HIVE_DEFAULT_PARTITION__"), ("a", b"a")]
+)
+def test_delta_refuses_a_partition_value_that_it_would_change(bench, tmp_path, kept, changed):
+    write_deltalake(tmp_path, pa.table({"x": [0], "p": ["a"]}), partition_by="p")
+    uri = f"delta://{tmp_path}"
+    bench.publish(uri, {"x": [1], "p": [kept]})
+    with pytest.raises(DestinationError, match="partitioned by 'p'"):
+        bench.publish(uri, {"x": [2], "p": [changed]})
+    assert bench.read(uri).to_pydict() == {"x": [1], "p": [kept]}
+
+
+def test_delta_column_mapping_and_constraints(bench, tmp_path):
+    mapped, checked = tmp_path / "mapped", tmp_path / "checked"
+    mapping = {"delta.columnMapping.mode": "name"}
+    write_deltalake(mapped, pa.table({"a b": [1], "gone": [1]}), configuration=mapping)
+    bench.publish(f"delta://{mapped}", {"new": [2], "a b": [3]})
+    assert bench.read(f"delta://{mapped}").to_pydict() == {"new": [2], "a b": [3]}
+
+    write_deltalake(checked, pa.table({"x": [1]}))
+    DeltaTable(checked).alter.add_constraint({"positive": "x > 0"})
+    for data in ({"x": [-1]}, {"y": [1]}):
+        with pytest.raises(DestinationError):
+            bench.publish(f"delta://{checked}", data)
+    assert bench.read(f"delta://{checked}").to_pydict() == {"x": [1]}
+
+
+def test_iceberg_filters_an_old_snapshot_by_its_own_columns(bench, iceberg):
+    uri, catalog = iceberg
+    bench.publish(uri("t"), {"a": [1], "b": [100]})
+    table = catalog.load_table("db.t")
+    old = f"{uri('t')}&snapshot={table.current_snapshot().snapshot_id}"
+    for name, new_name in [("a", "c"), ("b", "a")]:
+        table.update_schema().rename_column(name, new_name).commit()
+        assert bench.read(old, where="a = 1").to_pydict() == {"a": [1], "b": [100]}
+
+
+@pytest.mark.parametrize("values", [[0.0, -0.0], [1.0, float("nan")]])
+def test_iceberg_refuses_partition_values_that_it_would_confuse(bench, iceberg, values):
+    uri, catalog = iceberg
+    catalog.create_table("db.t", pa.schema({"p": pa.float64()})).update_spec().add_identity(
+        "p"
+    ).commit()
+    bench.publish(uri("t"), {"p": [0.0, None]})
+    with pytest.raises(DestinationError, match="partitioned by 'p'"):
+        bench.publish(uri("t"), {"p": values})
+
+
+def test_an_iceberg_commit_that_is_sent_twice_keeps_its_files(bench, iceberg, monkeypatch):
+    """A client or proxy repeats a request whose answer was lost, and the repeat is refused."""
+    uri, _ = iceberg
+    bench.publish(uri("t"), {"x": [1]})
+    commit = SqlCatalog.commit_table
+    monkeypatch.setattr(SqlCatalog, "commit_table", lambda *args: commit(*args) and commit(*args))
+    sample = bench.stage({"x": [2]})
+    sink(uri("t")).publish(sample, lambda occupant: occupant.stamp != sample.stamp)
+    assert bench.read(uri("t")).to_pydict() == {"x": [2]}

@@ -5,17 +5,19 @@ import sqlite3
 import tempfile
 import traceback
 from contextlib import closing
-from datetime import date, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import Path
 from types import SimpleNamespace
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from pcaqs_airflow.errors import DestinationError, SettingsError, SourceError
 from pcaqs_airflow.stages import Job, run_job
 from pcaqs_airflow.tables.sources import sql as hook_source
+from pcaqs_airflow.tables.sources.sql_values import to_array
 from pcaqs_airflow.tables.systems.faults import PassingError
 from tests.tables.support import CONNECTIONS, always, sink, trips
 
@@ -97,6 +99,13 @@ def test_mariadb_values_are_exact(bench, maria):
     assert list(bench.read("sql://wh?table=t").to_pylist()[0].values()) == [*expected, b"\xff"]
 
 
+def test_a_mistake_is_reported_without_fetching_the_rest(bench, maria):
+    maria.run("CREATE SEQUENCE sent")
+    with pytest.raises(SettingsError, match="key names 'missing'"):
+        bench.pin("sql://wh", query="SELECT NEXTVAL(sent) n FROM seq_1_to_20000000", key="missing")
+    assert maria.rows("SELECT NEXTVAL(sent)")[0][0] < 20_000_000
+
+
 def test_load_sql_sees_the_file_and_is_run_again_by_a_retry(bench, maria):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder).chmod(0o755)  # The server reads the file.
@@ -127,3 +136,51 @@ def test_faults_are_sorted_and_hold_no_password(bench, maria, monkeypatch):
     assert "s3cr3t0" not in "".join(traceback.format_exception(raised.value))
     with pytest.raises(SettingsError, match="no connection 'other'"):
         bench.pin("sql://other?table=t")
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "DROP TABLE t",
+        "-- tidy up\nDELETE FROM t RETURNING x",
+        "SELECT * FROM t; TRUNCATE TABLE t",
+        "WITH old AS (SELECT 1) DELETE FROM t",
+    ],
+)
+def test_a_query_that_would_write_is_not_run(bench, warehouse, query):
+    warehouse.run("CREATE TABLE t (x INT)", "INSERT INTO t VALUES (1)")
+    with pytest.raises(SettingsError, match="would change the source"):
+        bench.pin("sql://wh", query=query)
+    harmless = "SELECT (replace('; drop', 'p', '')) AS `update` FROM t /* ; delete */"
+    assert bench.read("sql://wh", query=harmless).to_pydict() == {"update": ["; dro"]}
+
+
+def test_a_dictionary_cursor_gives_its_values(bench, sqlite, monkeypatch):
+    class WithDictionaries(sqlite3.Connection):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.row_factory = lambda cursor, row: dict(sqlite3.Row(cursor, row))
+
+    connect = sqlite3.connect
+    monkeypatch.setattr(
+        sqlite3, "connect", lambda *a, **k: connect(*a, **{**k, "factory": WithDictionaries})
+    )
+    assert bench.read("sql://wh", query="SELECT 1 x, 2 y").to_pydict() == {"x": [1], "y": [2]}
+
+
+@pytest.mark.parametrize(
+    ("values", "so_far"),
+    [
+        ([date(2030, 1, 1), datetime(2030, 1, 1, 5)], pa.null()),
+        ([datetime(2030, 1, 1), datetime(2030, 1, 1, tzinfo=UTC)], pa.null()),
+        ([time(1, tzinfo=UTC)], pa.null()),
+        ([1.5, True], pa.null()),
+        ([b"a", "a"], pa.null()),
+        ([Decimal("Infinity")], pa.null()),
+        ([{"a": 1}, {"b": 2}], pa.null()),
+        ([{"b": 2}], pa.struct({"a": pa.int64()})),
+    ],
+)
+def test_a_drivers_values_that_arrow_would_change_are_refused(values, so_far):
+    with pytest.raises(SourceError, match="no one type"):
+        to_array("x", values, so_far)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pcaqs_airflow.errors import DestinationError
 from pcaqs_airflow.tables.retyping import is_list, retyped
 from pcaqs_airflow.tables.systems.declared import EXACT_NUMERIC
+
+StoredAs = Callable[[pa.DataType], pa.DataType | None]
+"""What a system stores an innermost type as, or None if it cannot hold it."""
 
 _WIDER = {
     pa.null(): pa.string(),
@@ -41,20 +45,17 @@ def portable(kind: pa.DataType) -> pa.DataType:
     return pa.binary() if pa.types.is_fixed_size_binary(kind) else _WIDER.get(kind, kind)
 
 
-def schema_for(
-    system: str, schema: pa.Schema, leaf: Callable[[pa.DataType], pa.DataType | None]
-) -> pa.Schema:
-    """`schema` as `system` stores it. `leaf` gives None for a type that it cannot hold."""
+def schema_for(system: str, schema: pa.Schema, leaf: StoredAs) -> pa.Schema:
+    return pa.schema(field_for(system, field, leaf) for field in schema)
 
-    def stored(field: pa.Field) -> pa.Field:
-        def held(kind: pa.DataType) -> pa.DataType:
-            if (result := leaf(kind)) is None:
-                raise cannot_hold(system, field)
-            return result
 
-        return pa.field(field.name, retyped(field.type, held))
+def field_for(system: str, field: pa.Field, leaf: StoredAs) -> pa.Field:
+    def held(kind: pa.DataType) -> pa.DataType:
+        if (result := leaf(kind)) is None:
+            raise cannot_hold(system, field)
+        return result
 
-    return pa.schema(map(stored, schema))
+    return pa.field(field.name, retyped(field.type, held))
 
 
 def cannot_hold(system: str, field: pa.Field) -> DestinationError:
@@ -68,6 +69,42 @@ def check_distinct_without_case(system: str, schema: pa.Schema) -> None:
     counts = Counter(name.casefold() for name in schema.names)
     if alike := [name for name in schema.names if counts[name.casefold()] > 1]:
         raise DestinationError(f"{system} cannot tell the columns {alike} apart. Exclude one.")
+
+
+def check_finite(batch: pa.RecordBatch) -> None:
+    """DuckDB stores `infinity` as the type's largest number, which others take for a real date."""
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        for values in _innermost(column):
+            if pa.types.is_date32(values.type) or pa.types.is_timestamp(values.type):
+                bits = values.type.bit_width
+                ends = pc.min_max(values.view(f"int{bits}")).as_py().values()
+                if any(abs(end or 0) >= 2 ** (bits - 1) - 1 for end in ends):
+                    raise DestinationError(
+                        f"Column {name!r} holds an infinite date, which the destination would "
+                        "change. Replace it in the source, exclude the column, or publish to "
+                        "Parquet or DuckDB."
+                    )
+
+
+def _innermost(values: pa.Array) -> Iterator[pa.Array]:
+    if pa.types.is_struct(values.type):
+        children = values.flatten()
+    elif pa.types.is_map(values.type):
+        children = [values.keys, values.items]
+    elif is_list(values.type):
+        children = [values.flatten()]
+    else:
+        yield values
+        return
+    for child in children:
+        yield from _innermost(child)
+
+
+def cannot_partition(system: str, name: str, values: str) -> DestinationError:
+    return DestinationError(
+        f"The destination is partitioned by {name!r}, and {system} does not keep {values} there. "
+        "Partition it by another column, or replace those values in the source."
+    )
 
 
 def convert(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 import pyarrow as pa
 from deltalake import CommitProperties, DeltaTable, write_deltalake
@@ -84,7 +85,8 @@ class DeltaSink:
         schema = _with_notes(_stored(sample.schema), table)
         # With no retries, the commit succeeds only as the version right after the one just seen.
         commit = CommitProperties({STAMP_KEY: sample.stamp.to_json()}, max_commit_retries=0)
-        with loaded(sample, schema) as batches:
+        partitions = partial(_check_partitions, table.metadata().partition_columns if table else [])
+        with loaded(sample, schema, conversion.check_finite, partitions) as batches:
             try:
                 write_deltalake(
                     table or self.folder.uri,
@@ -101,6 +103,16 @@ class DeltaSink:
                     raise
                 return False
         return True
+
+
+def _check_partitions(names: list[str], batch: pa.RecordBatch) -> None:
+    """The log holds a partition's value as text, in which these stand for null or are garbled."""
+    for name in set(names) & set(batch.schema.names):
+        for value in batch[name].unique().to_pylist():
+            if isinstance(value, bytes):
+                raise conversion.cannot_partition("Delta", name, "bytes")
+            if value in ("", "__HIVE_DEFAULT_PARTITION__"):
+                raise conversion.cannot_partition("Delta", name, f"the text {value!r}")
 
 
 def _stored(schema: pa.Schema) -> pa.Schema:

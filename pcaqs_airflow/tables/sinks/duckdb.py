@@ -5,8 +5,10 @@ from __future__ import annotations
 import tempfile
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from threading import Lock
+from typing import Any
 
 import pyarrow as pa
 
@@ -72,35 +74,32 @@ class DuckDBSink:
             existing = self._existing(connection)
             if not should_write(occupant_of(existing)):
                 return
+            run = partial(duckdb.rows, connection)
             with loaded(sample, schema) as batches:
                 connection.register("pcaqs_sample", batches)
-                connection.execute(f"CREATE TEMPORARY TABLE {STAGING} AS FROM pcaqs_sample")
-            connection.execute(f"CREATE SCHEMA IF NOT EXISTS {sql.quote(self._name[0])}")
-            table = SqlTable(
-                sql.qualified([_database(connection), *self._name]),
-                connection.execute,
-                lambda query: connection.execute(query).fetchall(),
-            )
-            table.replace(_spelled_as(existing, schema), _sql_types(sample.schema), sample)
-            connection.commit()
-
-    @property
-    def _name(self) -> list[str]:
-        return ["main", *self.place.parts][-2:]
+                run(f"CREATE TEMPORARY TABLE {STAGING} AS FROM pcaqs_sample")
+            ((database,),) = run("SELECT current_database()")
+            name = [database, *self.place.schema_and_name(connection)]
+            run(f"CREATE SCHEMA IF NOT EXISTS {sql.qualified(name[:2])}")
+            table = SqlTable(sql.qualified(name), run, run)
+            table.replace(_spelled_as(existing, schema), _sql_types(sample.schema), sample.stamp)
+            run("COMMIT")
 
     def _existing(self, connection: duckdb.Connection) -> Existing | None:
-        def ask(columns: str, catalog: str) -> list[tuple[str, ...]]:
-            query = f"SELECT {columns} FROM {catalog}() WHERE {_THIS_TABLE}"
-            return connection.execute(query, self._name).fetchall()
+        name = self.place.schema_and_name(connection)
 
-        columns = ask("column_name, data_type, column_default", "duckdb_columns")
+        def ask(columns: str, catalog: str) -> list[Any]:
+            query = f"SELECT {columns} FROM {catalog}() WHERE {_THIS_TABLE}"
+            return duckdb.rows(connection, query, name)
+
+        columns = ask("column_name, data_type, column_default, is_generated", "duckdb_columns")
         if not columns:
             return None
         comments = ask("comment", "duckdb_tables")
         if not comments:
             raise DestinationError(f"{self.place} is a view. Name a table.")
-        types = {name: kind for name, kind, _ in columns}
-        return Existing(comments[0][0], types, {name for name, _, default in columns if default})
+        # DuckDB lets no trigger write to its own table.
+        return Existing.of(comments[0][0], columns, has_triggers=False)
 
 
 def _create_database(target: LocalFile) -> None:
@@ -115,28 +114,31 @@ def _create_database(target: LocalFile) -> None:
             file.write(empty.read_bytes())
 
 
-def _database(connection: duckdb.Connection) -> str:
-    return str(connection.execute("SELECT current_database()").fetchall()[0][0])
-
-
 def _spelled_as(existing: Existing | None, schema: pa.Schema) -> Existing | None:
     """DuckDB ignores case, so a column `ID` takes the sample's `id`."""
     spelling = {name.casefold(): name for name in schema.names}
+
+    def spelled(name: str) -> str:
+        return spelling.get(name.casefold(), name)
+
     return existing and replace(
-        existing, types={spelling.get(n.casefold(), n): t for n, t in existing.types.items()}
+        existing,
+        types={spelled(name): kind for name, kind in existing.types.items()},
+        generated=set(map(spelled, existing.generated)),
     )
 
 
 def _stored(schema: pa.Schema) -> pa.Schema:
+    """A column from DuckDB goes back as it travelled, and DuckDB casts it to its own type."""
     conversion.check_distinct_without_case("DuckDB", schema)
-    # A column from DuckDB is cast back by DuckDB, from the text that it travelled as.
-    fields = [
-        field.with_type(field.type.storage_type)
-        if declared_type(field, "duckdb") and isinstance(field.type, pa.OpaqueType)
-        else field
+    return pa.schema(
+        conversion.field_for("DuckDB", field, _as_read if declared_type(field, "duckdb") else _leaf)
         for field in schema
-    ]
-    return conversion.schema_for("DuckDB", pa.schema(fields), _leaf)
+    )
+
+
+def _as_read(kind: pa.DataType) -> pa.DataType:
+    return kind.storage_type if isinstance(kind, pa.OpaqueType) else kind
 
 
 def _leaf(kind: pa.DataType) -> pa.DataType | None:

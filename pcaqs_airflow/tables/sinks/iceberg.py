@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
 
+import numpy as np
 import pyarrow as pa
 from pyiceberg.catalog import Catalog
-from pyiceberg.table import Table, TableProperties, Transaction
+from pyiceberg.exceptions import CommitFailedException, ValidationException
+from pyiceberg.table import Table, Transaction
 from pyiceberg.table.snapshots import Operation, ancestors_of
 
 from pcaqs_airflow.errors import DestinationError, SettingsError
@@ -63,7 +67,8 @@ class IcebergSink:
                 )
             else:
                 transaction = _emptied(table, schema)
-            with loaded(sample, schema) as batches:
+            partitions = partial(_check_partitions, _partition_columns(transaction))
+            with loaded(sample, schema, conversion.check_finite, partitions) as batches:
                 _append(transaction, batches, stamp)
             transaction.commit_transaction()
         except Exception:
@@ -86,11 +91,29 @@ def _occupant(table: Table | None) -> Occupant | None:
     return Occupant(None)
 
 
+@dataclass(frozen=True)
+class _CommitsOnce:
+    """A catalog whose refusal of a commit PyIceberg does not recognise.
+
+    It would retry on top of another writer's commit, and at last delete our manifests. Those are
+    the table's own if a commit was sent twice, and only the second was refused.
+    """
+
+    catalog: Catalog
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.catalog, name)
+
+    def commit_table(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self.catalog.commit_table(*args, **kwargs)
+        except (CommitFailedException, ValidationException) as error:
+            raise RuntimeError(f"The catalog refused the commit: {error}") from None
+
+
 def _emptied(table: Table, schema: pa.Schema) -> Transaction:
     """A transaction that has removed every row, and given the table the sample's columns."""
-    # PyIceberg would retry on top of another writer's commit. This copy is never stored.
-    properties = {**table.properties, TableProperties.COMMIT_NUM_RETRIES: "0"}
-    table.metadata = table.metadata.model_copy(update={"properties": properties})
+    table.catalog = cast(Catalog, _CommitsOnce(table.catalog))
     transaction = table.transaction()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Delete operation did not match|Merge on read")
@@ -115,6 +138,20 @@ def _give_columns(transaction: Transaction, schema: pa.Schema) -> None:
         with transaction.update_schema() as update:
             for name in reversed(schema.names):
                 update.move_first((name,))
+
+
+def _partition_columns(transaction: Transaction) -> set[str | None]:
+    metadata = transaction.table_metadata
+    return {metadata.schema().find_column_name(field.source_id) for field in metadata.spec().fields}
+
+
+def _check_partitions(names: set[str | None], batch: pa.RecordBatch) -> None:
+    """PyIceberg finds a partition's rows by equality: none for NaN, and both zeros for each."""
+    for field in batch.schema:
+        if field.name in names and pa.types.is_floating(field.type):
+            values = batch[field.name].drop_null().to_numpy()
+            if (np.isnan(values) | (values == 0) & np.signbit(values)).any():
+                raise conversion.cannot_partition("PyIceberg", field.name, "NaN or -0.0")
 
 
 def _append(transaction: Transaction, batches: pa.RecordBatchReader, stamp: dict[str, str]) -> None:

@@ -35,19 +35,21 @@ def copy_verified(sample: StagedSample, part: Stored, *, to: IO[bytes]) -> None:
 
 
 @contextmanager
-def loaded(sample: StagedSample, schema: pa.Schema) -> Iterator[pa.RecordBatchReader]:
-    """The sample's rows as `schema`. A fault in them is raised without a driver's wrapping."""
+def loaded(
+    sample: StagedSample, schema: pa.Schema, *checks: Callable[[pa.RecordBatch], None]
+) -> Iterator[pa.RecordBatchReader]:
+    """The sample's rows as `schema`. A fault in them is raised without a driver's wrapping.
+
+    `checks` raise for staged values that the destination would change.
+    """
     faults: list[Exception] = []
 
     def batches() -> Iterator[pa.RecordBatch]:
         try:
-            for part in sample.parts:
-                with tempfile.TemporaryFile() as private:
-                    copy_verified(sample, part, to=private)
-                    parquet = pq.ParquetFile(private, pre_buffer=False)
-                    for group in range(parquet.num_row_groups):
-                        for batch in parquet.iter_batches(row_groups=[group], use_threads=False):
-                            yield convert(batch, schema)
+            for batch in _staged_batches(sample):
+                for check in checks:
+                    check(batch)
+                yield convert(batch, schema)
         except Exception as error:
             faults.append(error)
             raise
@@ -59,6 +61,15 @@ def loaded(sample: StagedSample, schema: pa.Schema) -> Iterator[pa.RecordBatchRe
             raise
     if faults:
         raise faults[0] from None
+
+
+def _staged_batches(sample: StagedSample) -> Iterator[pa.RecordBatch]:
+    for part in sample.parts:
+        with tempfile.TemporaryFile() as private:
+            copy_verified(sample, part, to=private)
+            parquet = pq.ParquetFile(private, pre_buffer=False)
+            for group in range(parquet.num_row_groups):
+                yield from parquet.iter_batches(row_groups=[group], use_threads=False)
 
 
 def until_committed(attempt: Callable[[], bool], place: object) -> None:

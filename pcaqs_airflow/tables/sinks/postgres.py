@@ -6,7 +6,6 @@ DELETE and INSERT, unlike TRUNCATE or a rename, show every reader one whole samp
 from __future__ import annotations
 
 import re
-from contextlib import closing
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -27,9 +26,8 @@ from pcaqs_airflow.tables.sinks.sql_table import (
     require_table,
 )
 from pcaqs_airflow.tables.systems.declared import EXACT_NUMERIC, declared_type
-from pcaqs_airflow.tables.systems.postgres import PostgresTable, Session
+from pcaqs_airflow.tables.systems.postgres import PostgresTable, Session, check_name_lengths
 
-_LONGEST_NAME_BYTES = 63
 _MOST_COLUMNS = 1600
 _SQL_TYPES = {
     pa.bool_(): "boolean",
@@ -51,6 +49,23 @@ _SQL_TYPES = {
 }
 # Quoted names, words, and modifiers made of numbers: nothing that could end a statement.
 _TYPE_NAME = re.compile(r'(?:"[^"]+"|[\w. ]|\([\w, -]+\)|\[\])+')
+# Why the rows of the table $1 may not be replaced. Each query names what is in the way.
+_OBSTACLES = {
+    """WITH own (id) AS (
+        SELECT to_regclass($1) UNION SELECT relid FROM pg_partition_tree(to_regclass($1)))
+    SELECT conname FROM pg_constraint
+    WHERE confrelid IN (TABLE own) AND conrelid NOT IN (TABLE own)
+    AND confdeltype IN ('c', 'n', 'd')
+    """: "that would change another table, through the foreign key {}. Drop that key",
+    """SELECT relname FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid
+    WHERE inhparent = to_regclass($1) AND NOT relispartition
+    """: "that would empty another table, {}, which inherits from it. Detach that table",
+    """SELECT pg_get_userbyid(relowner) FROM pg_class
+    WHERE oid = to_regclass($1) AND NOT pg_has_role(relowner, 'USAGE')
+    """: "only its owner, {}, may stamp it. Connect as a member of that role",
+    """SELECT current_user WHERE row_security_active(to_regclass($1))
+    """: "row security may hide old rows from {}. Set NO FORCE ROW LEVEL SECURITY",
+}
 
 
 def open_sink(address: Address, settings: Settings, connections: Connections) -> PostgresSink:
@@ -66,6 +81,7 @@ class PostgresSink:
     def check(self, schema: pa.Schema) -> None:
         with self.place.transaction(DestinationError, "write") as session:
             name = self._name(session)
+            self._check_replaceable(session, name)
             self._types(session, schema, self._existing(session, name))
 
     def occupant(self) -> Occupant | None:
@@ -86,14 +102,15 @@ class PostgresSink:
             existing = self._existing(session, name)
             if not should_write(occupant_of(existing)):
                 return
+            self._check_replaceable(session, name)
             types = self._types(session, sample.schema, existing)
             schema = conversion.schema_for("PostgreSQL", sample.schema, _sent_as)
             columns = ", ".join(f"{sql.quote(f.name)} {_sql_type(f.type)}" for f in schema)
             session.run(f"CREATE TEMPORARY TABLE {STAGING} ({columns}) ON COMMIT DROP")
-            with loaded(sample, schema) as batches, closing(session.connection.cursor()) as cursor:
-                cursor.adbc_ingest(STAGING, batches, mode="append", temporary=True)
+            with loaded(sample, schema, conversion.check_finite) as batches:
+                session.fill(STAGING, batches)
             table = SqlTable(name, session.run, session.rows, "OVERRIDING SYSTEM VALUE")
-            table.replace(existing, types, sample)
+            table.replace(existing, types, sample.stamp)
             session.run("COMMIT")
 
     def _name(self, session: Session) -> str:
@@ -101,7 +118,6 @@ class PostgresSink:
         if found := session.find(written):
             return found
         *schema, _ = parts = sql.name_parts(written)
-        _check_lengths(parts)
         if schema and not session.rows(
             "SELECT 1 FROM pg_namespace WHERE nspname = $1", schema[-1:]
         ):
@@ -112,36 +128,37 @@ class PostgresSink:
 
     def _existing(self, session: Session, name: str) -> Existing | None:
         found = session.rows(
-            """SELECT obj_description(c.oid, 'pg_class'), c.relkind IN ('r', 'p'),
-                (SELECT min(conname::text) FROM pg_constraint
-                WHERE confrelid = c.oid AND confdeltype IN ('c', 'n', 'd'))
-            FROM pg_class c WHERE c.oid = to_regclass($1)""",
+            """SELECT obj_description(oid, 'pg_class'), relkind IN ('r', 'p'),
+                relhastriggers OR relhasrules OR relhassubclass
+            FROM pg_class WHERE oid = to_regclass($1)""",
             [name],
         )
         if not found:
             return None
-        ((comment, is_table, cascading),) = found
+        ((comment, is_table, has_triggers),) = found  # A partition may have triggers of its own.
         if not is_table:
             raise DestinationError(f"{self.place} is a view or the like. Name a table.")
-        if cascading:
-            raise DestinationError(
-                f"Replacing the rows of {self.place} would change another table, through the "
-                f"foreign key {cascading}. Drop that key, or publish elsewhere."
-            )
         columns = session.rows(
             """SELECT attname::text, format_type(atttypid, atttypmod),
-                atthasdef OR attidentity <> ''
+                atthasdef OR attidentity <> '', attgenerated <> ''
             FROM pg_attribute WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped
             ORDER BY attnum""",
             [name],
         )
-        types = {column: kind for column, kind, _ in columns}
-        return Existing(comment, types, {column for column, _, fills in columns if fills})
+        return Existing.of(comment, columns, has_triggers)
+
+    def _check_replaceable(self, session: Session, name: str) -> None:
+        for query, reason in _OBSTACLES.items():
+            if found := session.rows(query, [name]):
+                raise DestinationError(
+                    f"The rows of {self.place} cannot be replaced: {reason.format(*found[0])}, "
+                    "or publish elsewhere."
+                )
 
     def _types(
         self, session: Session, schema: pa.Schema, existing: Existing | None
     ) -> dict[str, str]:
-        _check_lengths(schema.names)
+        check_name_lengths(schema.names, DestinationError)
         if len(schema) > _MOST_COLUMNS:
             raise DestinationError(
                 f"PostgreSQL holds {_MOST_COLUMNS:,} columns, not {len(schema):,}. Exclude some."
@@ -168,15 +185,6 @@ class PostgresSink:
 def _is_type(session: Session, name: str) -> bool:
     well_formed = _TYPE_NAME.fullmatch(name) and "--" not in name
     return bool(well_formed and session.rows("SELECT to_regtype($1) IS NOT NULL", [name])[0][0])
-
-
-def _check_lengths(names: list[str]) -> None:
-    for name in names:
-        if not 0 < len(name.encode()) <= _LONGEST_NAME_BYTES:
-            raise DestinationError(
-                f"PostgreSQL takes names of 1 to {_LONGEST_NAME_BYTES} bytes, so not {name!r}. "
-                "Rename or exclude it."
-            )
 
 
 def _meant(kind: pa.DataType) -> pa.DataType:

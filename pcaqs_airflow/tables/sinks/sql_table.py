@@ -9,7 +9,7 @@ from typing import Any
 
 from pcaqs_airflow.errors import DestinationError, SettingsError
 from pcaqs_airflow.tables.address import Address
-from pcaqs_airflow.tables.sinks.base import STAMP_KEY, Occupant, StagedSample, Stamp
+from pcaqs_airflow.tables.sinks.base import STAMP_KEY, Occupant, Stamp
 from pcaqs_airflow.tables.sql import literal, name_parts, quote
 
 STAGING = "pcaqs_staging"
@@ -30,11 +30,26 @@ class Existing:
     Attributes:
         types: Each column's SQL type.
         self_filling: The columns that have a default, or are generated.
+        generated: The columns that take no value from an INSERT.
+        has_triggers: Whether triggers or rules may change what is inserted.
     """
 
     comment: str | None
     types: dict[str, str]
     self_filling: set[str]
+    generated: set[str]
+    has_triggers: bool
+
+    @classmethod
+    def of(cls, comment: str | None, columns: list[Any], has_triggers: bool) -> Existing:
+        """Each of `columns` is a name, a type, whether it fills itself, and whether generated."""
+        return cls(
+            comment,
+            {name: kind for name, kind, _, _ in columns},
+            {name for name, _, fills, _ in columns if fills},
+            {name for name, _, _, generated in columns if generated},
+            has_triggers,
+        )
 
 
 def occupant_of(existing: Existing | None) -> Occupant | None:
@@ -53,9 +68,7 @@ class SqlTable:
     rows: Callable[[str], list[Any]]
     insert_clause: str = ""
 
-    def replace(
-        self, existing: Existing | None, types: Mapping[str, str], sample: StagedSample
-    ) -> None:
+    def replace(self, existing: Existing | None, types: Mapping[str, str], stamp: Stamp) -> None:
         """`types` has the SQL type that each of the sample's columns calls for."""
         values = {name: f"CAST({quote(name)} AS {kind})" for name, kind in types.items()}
         if existing is None:
@@ -67,19 +80,29 @@ class SqlTable:
                     values[name] = self._exactly_as(held, name, values[name], types[name])
             self._align_columns(existing, types)
             self.run(f"DELETE FROM {self.name}")
+        generated = existing.generated if existing else set()
+        given = {name: value for name, value in values.items() if name not in generated}
         self.run(
-            f"INSERT INTO {self.name} ({', '.join(map(quote, values))}) {self.insert_clause} "
-            f"SELECT {', '.join(values.values())} FROM {STAGING}"
+            f"INSERT INTO {self.name} ({', '.join(map(quote, given))}) {self.insert_clause} "
+            f"SELECT {', '.join(given.values())} FROM {STAGING}"
         )
-        ((count,),) = self.rows(f"SELECT count(*) FROM {self.name}")
-        if count != sample.rows:
-            raise DestinationError(
-                f"{self.name} would hold {count:,} rows, and the sample has {sample.rows:,}. "
-                "Check its triggers and rules."
-            )
+        if existing and (existing.has_triggers or given != values):
+            self._check_holds(values)
         own = _STAMP_LINE.sub("", (existing and existing.comment) or "")
-        comment = "\n".join(filter(None, [own, f"{STAMP_KEY}={sample.stamp.to_json()}"]))
+        comment = "\n".join(filter(None, [own, f"{STAMP_KEY}={stamp.to_json()}"]))
         self.run(f"COMMENT ON TABLE {self.name} IS {literal(comment)}")
+
+    def _check_holds(self, values: Mapping[str, str]) -> None:
+        """Rows are compared as text, since not every type has an equality."""
+        held = f"SELECT CAST(ROW({', '.join(map(quote, values))}) AS text) FROM {self.name}"
+        staged = f"SELECT CAST(ROW({', '.join(values.values())}) AS text) FROM {STAGING}"
+        if self.rows(
+            f"({held} EXCEPT ALL {staged}) UNION ALL ({staged} EXCEPT ALL {held}) LIMIT 1"
+        ):
+            raise DestinationError(
+                f"{self.name} would not hold the sample's rows as they are. Remove the trigger, "
+                "rule or generated column that changes them, or exclude that column."
+            )
 
     def _exactly_as(self, held: str, name: str, value: str, wanted: str) -> str:
         """A column keeps the type that it has, as long as every value comes back unchanged."""

@@ -34,10 +34,12 @@ class DeltaSource:
 
     def pin(self, extract: Location, engine: Engine) -> ParquetTable:
         with self.folder.errors_as(SourceError, "read"):
-            table = self.folder.load(self.folder.address.whole_number("version"))
+            version = self.folder.address.whole_number("version")
+            table = self.folder.load(version)
             if table is None:
+                expired = "" if version is None else ", and that the version has not expired"
                 raise SourceError(
-                    f"There is no Delta table at {self.folder.address}. Check the path."
+                    f"There is no Delta table at {self.folder.address}. Check the path{expired}."
                 )
             whole = pa.schema(table.schema().to_arrow())
             scan = Scan(whole.names, self.settings)

@@ -24,13 +24,20 @@ from pcaqs_airflow.tables.sources.extract import write_extract
 from pcaqs_airflow.tables.systems import duckdb
 from pcaqs_airflow.tables.systems.declared import EXACT_NUMERIC, declare
 from pcaqs_airflow.tables.systems.faults import PassingError
+from pcaqs_airflow.tables.systems.stopping import stoppable, stoppable_batches
 
 _SCAN_MEMORY = "192MB"
+_FEWEST_ROWS = 2048
+_NEEDS_ROOM = re.compile("Out of Memory|maximum total string size")
 _HUGE_INTEGERS = ("HUGEINT", "UHUGEINT", "BIGNUM")
 # Arrow or Parquet would change or refuse these, so they travel as text.
 _AS_TEXT = re.compile(
     r"\b(U?HUGEINT|BIGNUM|INTERVAL|BIT|TIME WITH TIME ZONE|UNION|VARIANT|GEOMETRY)\b"
 )
+# Text does not say which member a value is, so these cannot be restored from it.
+_STAYS_TEXT = re.compile(r"\b(UNION|VARIANT)\b")
+# Arrow's type for these, or Parquet's, would be taken for another.
+_NEEDS_DECLARING = ("TIMESTAMP_S", "TIMESTAMPTZ_NS", "TIME_NS")
 
 
 def open_source(address: Address, settings: Settings, connections: Connections) -> DuckDBSource:
@@ -51,40 +58,47 @@ class DuckDBSource:
         if not self.selection.is_known:
             return False
         with self._connection() as connection:
-            connection.execute(
-                "PRAGMA disable_optimizer"
-            )  # It would drop scans that it can answer.
+            # The optimizer would drop a scan that it can answer from statistics.
+            connection.execute("PRAGMA disable_optimizer")
             query, values = self._select("*")
-            plan = connection.execute(f"EXPLAIN (FORMAT json) {query}", values).fetchall()[0][1]
-        read = [*_scanned(json.loads(plan)), *([self.table.parts] if self.table.name else [])]
-        return any(_schema_and_name(parts) == _schema_and_name(place.parts) for parts in read)
+            plan = duckdb.rows(connection, f"EXPLAIN (FORMAT json) {query}", values)[0][1]
+            written = place.schema_and_name(connection)
+            named = [self.table.schema_and_name(connection)] if self.table.name else []
+        return any(
+            _folded(name) == _folded(written) for name in [*named, *_scanned(json.loads(plan))]
+        )
 
     def pin(self, extract: Location, engine: Engine) -> ParquetTable:
         try:
             return self._extract(extract, engine, frugal=True)
-        except PassingError as error:
-            if "Out of Memory" not in str(error):
+        except (PassingError, SourceError) as error:
+            if not _NEEDS_ROOM.search(str(error)):
                 raise
-        return self._extract(extract, engine, frugal=False)  # As for a large join or sort
+        # A large join or sort needs more memory, and long values need shorter batches.
+        return self._extract(extract, engine, frugal=False)
 
     def _extract(self, extract: Location, engine: Engine, frugal: bool) -> ParquetTable:
         with self._connection() as connection:
             if frugal:  # Or DuckDB keeps every block that it has scanned.
                 connection.execute(f"SET memory_limit = '{_SCAN_MEMORY}'; SET temp_directory = ''")
             query, values = self._select("*")
-            described = connection.execute(f"DESCRIBE {query}", values).fetchall()
+            described = duckdb.rows(connection, f"DESCRIBE {query}", values)
             names = chosen_columns([row[0] for row in described], self.settings)
             types = {name: kind for name, kind, *_ in described}
             query, values = self._select(", ".join(_expression(n, types[n]) for n in names))
-            batches = connection.sql(query, params=values or None).to_arrow_reader(
-                duckdb.BATCH_ROWS
+            batch_rows = duckdb.BATCH_ROWS if frugal else _FEWEST_ROWS
+            reader = stoppable(
+                lambda: connection.sql(query, params=values or None).to_arrow_reader(batch_rows),
+                connection.interrupt,
             )
-            schema = pa.schema([_field(field, types[field.name]) for field in batches.schema])
+            schema = pa.schema([_field(field, types[field.name]) for field in reader.schema])
+            batches = stoppable_batches(reader, connection.interrupt)
             pieces = (conform(batch, schema, {}) for batch in batches)
             return write_extract(pieces, schema, extract, engine, "DuckDB, in one snapshot")
 
     def _select(self, columns: str) -> tuple[str, list[Any]]:
-        return duckdb.bind(self.selection.select(columns, self.table.name), self.settings.params)
+        query = f"SELECT {columns} {self.selection.from_where(self.table.name)}"
+        return duckdb.bind(query, self.settings.params)
 
     @contextmanager
     def _connection(self) -> Iterator[duckdb.Connection]:
@@ -99,16 +113,20 @@ class DuckDBSource:
 
 def _expression(name: str, kind: str) -> str:
     column = sql.quote(name)
-    unquoted = re.sub(r"'[^']*'|\"[^\"]*\"", "", kind)
-    return f"CAST({column} AS VARCHAR) AS {column}" if _AS_TEXT.search(unquoted) else column
+    return f"CAST({column} AS VARCHAR) AS {column}" if _AS_TEXT.search(_words(kind)) else column
 
 
 def _field(field: pa.Field, kind: str) -> pa.Field:
+    is_plain = pa.types.is_primitive(field.type) and kind not in _NEEDS_DECLARING
+    if is_plain or _STAYS_TEXT.search(_words(kind)):
+        return field
     exact = field.with_type(EXACT_NUMERIC) if kind in _HUGE_INTEGERS else field
-    is_plain = (
-        pa.types.is_primitive(field.type) and kind != "TIMESTAMP_S"
-    )  # Parquet has no seconds.
-    return exact if is_plain else declare(exact, "duckdb", kind)
+    return declare(exact, "duckdb", kind)
+
+
+def _words(kind: str) -> str:
+    """A type's name, without its enums' values and its quoted field names."""
+    return re.sub(r"'[^']*'|\"[^\"]*\"", "", kind)
 
 
 def _scanned(plan: list[dict[str, Any]]) -> Iterator[list[str]]:
@@ -118,5 +136,5 @@ def _scanned(plan: list[dict[str, Any]]) -> Iterator[list[str]]:
         yield from _scanned(node.get("children", []))
 
 
-def _schema_and_name(parts: list[str]) -> list[str]:
-    return [part.casefold() for part in ["main", *parts][-2:]]
+def _folded(name: list[str]) -> list[str]:
+    return [part.casefold() for part in ["main", *name][-2:]]

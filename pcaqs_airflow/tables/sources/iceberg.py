@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 from pyiceberg import expressions
-from pyiceberg.io.pyarrow import ArrowScan, _read_all_delete_files, schema_to_pyarrow
+from pyiceberg.io.pyarrow import ArrowScan, schema_to_pyarrow
 from pyiceberg.table import DataScan
 
 from pcaqs_airflow.engines import Engine
@@ -60,7 +60,10 @@ class IcebergSource:
             schema = pa.schema([usual_field(whole.field(name)) for name in scan.names])
             rows = rows.select(*scan.names)
             for bound in scan.bounds(schema):
-                rows = rows.filter(_condition(bound))
+                # PyIceberg finds a filter's column in today's schema, even for an old snapshot.
+                column = rows.projection().find_field(bound.column)
+                if column in table.schema().fields:
+                    rows = rows.filter(_condition(bound))
             snapshot = rows.snapshot()
             version = f"Iceberg snapshot {snapshot.snapshot_id if snapshot else 'none'}"
             pieces = (conform(batch, schema, {}) for batch in _batches(rows))
@@ -71,8 +74,7 @@ def _batches(rows: DataScan) -> Iterator[pa.RecordBatch]:
     """File by file. PyIceberg's own reader loads every file at once."""
     reader = ArrowScan(rows.table_metadata, rows.io, rows.projection(), expressions.AlwaysTrue())
     for task in rows.plan_files():
-        deletes = _read_all_delete_files(rows.io, [task])
-        yield from reader._record_batches_from_scan_tasks_and_deletes([task], deletes)
+        yield from reader.to_record_batches([task])
 
 
 def _condition(bound: Bound) -> expressions.BooleanExpression:

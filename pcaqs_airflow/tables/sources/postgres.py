@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from decimal import Decimal
@@ -21,13 +20,21 @@ from pcaqs_airflow.tables.address import Address
 from pcaqs_airflow.tables.columns import chosen_columns
 from pcaqs_airflow.tables.parquet import ParquetTable, conform
 from pcaqs_airflow.tables.sources.extract import write_extract
-from pcaqs_airflow.tables.sources.postgres_columns import Column, describe
+from pcaqs_airflow.tables.sources.postgres_columns import describe
 from pcaqs_airflow.tables.systems.postgres import PostgresTable, Session
 
 log = logging.getLogger(__name__)
 
 _PARAMETER_TYPES = ((bool, "bool"), (int, "int8"), (float | Decimal, "numeric"), (bytes, "bytea"))
-_MISFIT = "pcaqs_misfit"
+# The tables that this transaction has read, and if $1 those that they are partitions of. They are
+# named alike through any connection, and on a standby as on its primary.
+_READ = """
+    WITH locked AS (SELECT relation FROM pg_locks WHERE pid = pg_backend_pid())
+    SELECT d.oid::int8, c.oid::int8, c.relname::text, c.xmin::text FROM pg_class c, pg_database d
+    WHERE d.datname = current_database() AND c.oid >= 16384 AND c.oid IN (
+        SELECT relation FROM locked
+        UNION SELECT relid FROM locked, pg_partition_ancestors(relation) WHERE $1)
+"""
 
 
 def open_source(address: Address, settings: Settings, connections: Connections) -> PostgresSource:
@@ -50,9 +57,12 @@ class PostgresSource:
             return False
         with place.transaction(SourceError, "look at") as session:
             name = session.find(place.address.options["table"])
-            written = session.tables_read_by(f"SELECT * FROM {name}") if name else set()
+            if name is None:
+                return False
+            # A filter may keep the source from reading a partition, which is still part of it.
+            written = _tables_behind(session, f"FROM {name}", with_parents=True)
         with self.table.transaction(SourceError, "read", "READ COMMITTED READ ONLY") as session:
-            return bool(written and written & session.tables_read_by(self._rows(session)))
+            return bool(written & _tables_behind(session, self._from_where(session)))
 
     def pin(self, extract: Location, engine: Engine) -> ParquetTable:
         as_text: set[str] = set()
@@ -71,18 +81,17 @@ class PostgresSource:
     def _extract(
         self, session: Session, as_text: set[str], extract: Location, engine: Engine
     ) -> ParquetTable:
-        rows = self._rows(session)
-        described = describe(session, rows, self._table_name(session))
+        rows = self._from_where(session)
+        described = describe(session, f"SELECT * {rows}", self._table_name(session))
         session.run("SET TRANSACTION READ ONLY; SET LOCAL synchronize_seqscans = off")
         names = set(chosen_columns([column.name for column in described], self.settings))
         columns = [c.as_text() if c.name in as_text else c for c in described if c.name in names]
         tests = [f"WHEN {c.misfit} THEN {i}" for i, c in enumerate(columns) if c.misfit]
         misfit = f"CASE {' '.join(tests)} END" if tests else "NULL::int4"
-        selected = ", ".join([*(column.expression for column in columns), f"{misfit} AS {_MISFIT}"])
+        selected = ", ".join([*(column.expression for column in columns), misfit])
         schema = pa.schema([column.field for column in columns])
-        with closing(session.connection.cursor()) as cursor:
-            cursor.execute(f"SELECT {selected} FROM ({rows}) source_rows")
-            pieces = _pieces(cursor.fetch_record_batch(), columns, schema)
+        with session.stream(f"SELECT {selected} {rows}") as batches:
+            pieces = _pieces(batches, schema)
             return write_extract(pieces, schema, extract, engine, "PostgreSQL, in one snapshot")
 
     def _table_name(self, session: Session) -> str | None:
@@ -91,17 +100,17 @@ class PostgresSource:
             raise SourceError(f"There is no table at {self.table}. Check its name and schema.")
         return name
 
-    def _rows(self, session: Session) -> str:
-        """The SELECT for every column of the job's rows.
+    def _from_where(self, session: Session) -> str:
+        """The clauses that give the job's rows.
 
         COPY, which streams, takes no parameters. So values are bound to settings of the
         transaction, which the query reads as the types that the server infers for them.
         """
-        select = self.selection.select("*", self._table_name(session))
-        numbered, values = sql.bind(select, self.settings.params, lambda index: f"${index + 1}")
+        clauses = self.selection.from_where(self._table_name(session))
+        numbered, values = sql.bind(clauses, self.settings.params, lambda index: f"${index + 1}")
         if not values:
             return numbered
-        session.run(f"PREPARE pcaqs_rows ({', '.join(map(_type_of, values))}) AS {numbered}")
+        session.run(f"PREPARE pcaqs_rows ({', '.join(map(_type_of, values))}) AS SELECT {numbered}")
         types = session.rows(
             """SELECT format_type(type, -1) FROM pg_prepared_statements,
             unnest(parameter_types::oid[]) type WHERE name = 'pcaqs_rows'"""
@@ -110,19 +119,25 @@ class PostgresSource:
         for index, value in enumerate(values):
             session.rows("SELECT set_config($1, $2, true)", [f"pcaqs.p{index}", _text_of(value)])
         return sql.bind(
-            select,
+            clauses,
             self.settings.params,
             lambda index: f"(current_setting('pcaqs.p{index}')::{types[index][0]})",
         )[0]
 
 
-def _pieces(
-    batches: pa.RecordBatchReader, columns: Sequence[Column], schema: pa.Schema
-) -> Iterator[pa.Table]:
+def _tables_behind(
+    session: Session, from_where: str, with_parents: bool = False
+) -> set[tuple[Any, ...]]:
+    session.run(f"SELECT {from_where} LIMIT 0")
+    return set(session.rows(_READ, [with_parents]))
+
+
+def _pieces(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.Table]:
+    """The last column of a batch has the place of a column that does not fit, or null."""
     for batch in batches:
-        if misfits := batch[_MISFIT].drop_null().unique().to_pylist():
-            raise _MisfitError(*(columns[index].name for index in misfits))
-        yield conform(batch, schema, {})
+        if misfits := batch[len(schema)].drop_null().unique().to_pylist():
+            raise _MisfitError(*(schema[index].name for index in misfits))
+        yield conform(batch.remove_column(len(schema)), schema, {})
 
 
 def _type_of(value: Any) -> str:

@@ -31,13 +31,14 @@ _TWINS = {
     "json": pa.json_(),
     "jsonb": pa.json_(),
 }
-_ENDLESS = ("infinity", "-infinity")
+# Each is the first half of a comparison that such a value meets.
+_BEYOND_TIMESTAMPS = ("'-infinity' =", "'294247-01-01' <=")
 _BEYOND_ARROW = {
-    "date": _ENDLESS,
-    "timestamp without time zone": _ENDLESS,
-    "timestamp with time zone": _ENDLESS,
-    "time without time zone": ("24:00",),
-    "numeric": ("NaN",),
+    "date": ("'-infinity' =", "'infinity' ="),
+    "timestamp without time zone": _BEYOND_TIMESTAMPS,
+    "timestamp with time zone": _BEYOND_TIMESTAMPS,
+    "time without time zone": ("'24:00' =",),
+    "numeric": ("'NaN' =",),
 }
 
 
@@ -79,11 +80,11 @@ class Column:
         if self._twin is None:
             return None
         column = f"{quote(self.name)}::{self.base}"
-        odd = ", ".join(f"'{value}'" for value in _BEYOND_ARROW.get(self._element, ()))
-        if not self._is_array:
-            return f"{column} IN ({odd})" if odd else None
-        shape = f"array_ndims({column}) > 1 OR array_lower({column}, 1) <> 1"
-        return f"{shape} OR {column} && ARRAY[{odd}]::{self._element}[]" if odd else shape
+        values = f"ANY({column})" if self._is_array else column
+        tests = [f"{test} {values}" for test in _BEYOND_ARROW.get(self._element, ())]
+        if self._is_array:
+            tests += [f"array_ndims({column}) > 1", f"array_lower({column}, 1) <> 1"]
+        return " OR ".join(tests) or None
 
     @property
     def _is_array(self) -> bool:
@@ -137,8 +138,7 @@ def _describe_table(session: Session, table: str) -> list[Column]:
 
 def _describe_values(session: Session, select: str) -> list[Column]:
     """For a standby, where nothing can be created."""
-    with session.connection.cursor() as cursor:
-        names = cursor.adbc_execute_schema(select).names
+    names = session.column_names(select)
     types = ", ".join(f"pg_typeof(source_rows.{quote(name)})::oid" for name in names)
     attributes = f"""SELECT place::int4, place::text, type, -1 FROM (SELECT 1) one
         LEFT JOIN ({select} LIMIT 0) source_rows ON true,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import date
@@ -20,6 +20,7 @@ from pcaqs_airflow.tables.address import Address
 from pcaqs_airflow.tables.columns import chosen_columns
 from pcaqs_airflow.tables.parquet import ParquetTable
 from pcaqs_airflow.tables.sources.extract import write_extract
+from pcaqs_airflow.tables.sources.sql_values import to_array
 from pcaqs_airflow.tables.systems.hook import Warehouse
 
 _BATCH_VALUES = 250_000
@@ -56,14 +57,14 @@ class HookSource:
             self.warehouse.hook(SourceError, f"read {self.warehouse.address}") as hook,
             closing(hook.get_conn()) as connection,
         ):
-            statement = self._statement(hook, connection)
-            with closing(self._execute(hook, connection, statement)) as cursor:
-                names = [column[0] for column in cursor.description]
-                if not (self.settings.columns or self.settings.exclude):
-                    chosen_columns(names, self.settings)
-                schema = pa.schema([(name, pa.null()) for name in names])
-                version = f"{self.warehouse.conn_id}, in one query"
-                return write_extract(_pieces(cursor, names), schema, extract, engine, version)
+            # It ends with the connection. Closed first, MySQL's would fetch every row that is left.
+            cursor = self._execute(hook, connection, self._statement(hook, connection))
+            names = [column[0] for column in cursor.description]
+            if not (self.settings.columns or self.settings.exclude):
+                chosen_columns(names, self.settings)  # Checks the other column options.
+            schema = pa.schema([(name, pa.null()) for name in names])
+            version = f"{self.warehouse.conn_id}, in one query"
+            return write_extract(_pieces(cursor, names), schema, extract, engine, version)
 
     def _statement(self, hook: Any, connection: Any) -> str:
         """The user's query is wrapped only if need be, since some dialects limit subqueries."""
@@ -71,16 +72,18 @@ class HookSource:
         name = self.selection.table and sql.qualified(sql.name_parts(self.selection.table), marks)
         if not (self.settings.columns or self.settings.exclude):
             bare = not self.selection.where and self.selection.query
-            return bare or self.selection.select("*", name)
-        nothing = replace(self.selection, where="1 = 0").select("*", name)
+            return bare or f"SELECT * {self.selection.from_where(name)}"
+        nothing = f"SELECT * {replace(self.selection, where='1 = 0').from_where(name)}"
         with closing(self._execute(hook, connection, nothing)) as cursor:
             names = chosen_columns([column[0] for column in cursor.description], self.settings)
             cursor.fetchall()
-        return self.selection.select(", ".join(sql.quote(n, marks) for n in names), name)
+        columns = ", ".join(sql.quote(column, marks) for column in names)
+        return f"SELECT {columns} {self.selection.from_where(name)}"
 
     def _execute(self, hook: Any, connection: Any, statement: str) -> Any:
         driver = type(connection).__module__.partition(".")[0]
         is_mysql = driver in (*_MYSQL_DRIVERS, "mysql")
+        sql.check_only_reads(statement, is_mysql)
         text, values = sql.bind(statement, self.settings.params, lambda _: "\0", is_mysql)
         if values and hook.placeholder == "%s" and driver != "mysql":
             text = text.replace("%", "%%")
@@ -98,48 +101,11 @@ class HookSource:
 
 
 def _pieces(cursor: Any, names: Sequence[str]) -> Iterator[pa.Table]:
-    """Drivers share no way to name types, so the values show them, and they may widen."""
     types = [pa.null()] * len(names)
     while rows := cursor.fetchmany(max(_BATCH_VALUES // len(names), 1)):
+        if isinstance(rows[0], Mapping):  # The connection asks for a dictionary cursor.
+            rows = [row.values() for row in rows]
         columns = zip(names, zip(*rows, strict=True), types, strict=True)
-        arrays = [_array(name, values, so_far) for name, values, so_far in columns]
+        arrays = [to_array(name, values, so_far) for name, values, so_far in columns]
         types = [array.type for array in arrays]
         yield pa.Table.from_arrays(arrays, names)
-
-
-def _array(name: str, values: Sequence[Any], so_far: pa.DataType) -> pa.Array:
-    try:
-        try:
-            array = pa.array(values)
-        except OverflowError:
-            array = pa.array(values, pa.uint64())
-        if pa.types.is_null(array.type):
-            return array.cast(so_far)
-        if pa.types.is_binary(array.type) and any(isinstance(value, str) for value in values):
-            raise pa.ArrowInvalid("text among bytes")
-        if pa.types.is_timestamp(array.type) and array.type.tz:
-            return array.cast(pa.timestamp(array.type.unit, "UTC"))
-        if pa.types.is_decimal128(array.type):  # The digits seen so far say nothing of the rest.
-            return array.cast(pa.decimal128(38, array.type.scale))
-        if pa.types.is_integer(array.type) and pa.types.is_floating(so_far):
-            return array.cast(so_far)
-        if (
-            pa.types.is_null(so_far)
-            or pa.types.is_nested(so_far)
-            or _kind(so_far) == _kind(array.type)
-        ):
-            return array
-        raise pa.ArrowInvalid(f"it was {so_far}, and then {array.type}")
-    except (pa.ArrowException, OverflowError):
-        kinds = {type(value).__name__ for value in values if value is not None}
-        earlier = "" if pa.types.is_null(so_far) else f" after {so_far}"
-        raise SourceError(
-            f"Column {name!r} holds values ({', '.join(sorted(kinds))}{earlier}) that no one type "
-            "keeps exactly. Cast it in the query, or exclude it."
-        ) from None
-
-
-def _kind(kind: pa.DataType) -> object:
-    types = pa.types
-    is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)
-    return "number" if is_number else kind.id

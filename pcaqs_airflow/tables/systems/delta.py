@@ -25,7 +25,7 @@ _OUTAGE = re.compile(
 )
 _CERTAIN = re.compile(
     r"not found|No such file|(?<!\.)Parquet|403 Forbidden|Permission denied|append-only"
-    r"|Invalid data",
+    r"|Invalid data|Schema error",
     re.IGNORECASE,
 )
 

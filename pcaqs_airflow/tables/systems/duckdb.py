@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,11 +17,14 @@ from pcaqs_airflow.errors import PcaqsError, SettingsError
 from pcaqs_airflow.tables import sql
 from pcaqs_airflow.tables.address import Address
 from pcaqs_airflow.tables.systems.faults import translated
+from pcaqs_airflow.tables.systems.stopping import stoppable
 
 BATCH_ROWS = 32_768
 _LOCK_WAIT_SECONDS = 60
 _PASSING = re.compile(
-    r"set lock|different configuration|No space left|conflict|already attached", re.IGNORECASE
+    r"set lock|different configuration|No space left|already attached"
+    r"|(handle|write|Transaction) conflict|Conflict on",
+    re.IGNORECASE,
 )
 
 Connection = duckdb.DuckDBPyConnection
@@ -39,6 +42,11 @@ def connect(path: str = ":memory:", read_only: bool = False, workers: int | None
 
 def bind(text: str, params: Mapping[str, Any] | None) -> tuple[str, list[Any]]:
     return sql.bind(text, params, lambda index: f"${index + 1}")
+
+
+def rows(connection: Connection, query: str, values: Sequence[Any] = ()) -> list[Any]:
+    """The result of a statement that a signal may stop."""
+    return stoppable(lambda: connection.execute(query, values).fetchall(), connection.interrupt)
 
 
 def errors_as(kind: type[PcaqsError], doing: str) -> AbstractContextManager[None]:
@@ -77,6 +85,19 @@ class DuckDBTable:
     @property
     def name(self) -> str | None:
         return sql.qualified(self.parts) if self.address.options.get("table") else None
+
+    def schema_and_name(self, connection: Connection) -> list[str]:
+        """In `lake.trips`, `lake` is the database if the file is lake.db and has no such schema."""
+        *path, name = self.parts
+        ((database, schemas),) = connection.execute(
+            """SELECT lower(current_database()), list(lower(schema_name)) FROM duckdb_schemas()
+            WHERE database_name = current_database()"""
+        ).fetchall()
+        if path and path[0].lower() == database and (len(path) > 1 or database not in schemas):
+            del path[0]
+        if len(path) > 1:
+            raise SettingsError(f"{self} names another database. Write ?table=schema.name.")
+        return [*(path or ["main"]), name]
 
     @contextmanager
     def open(self, read_only: bool, workers: int | None = 1) -> Iterator[Connection]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, urlencode
 
+import pyarrow as pa
 from adbc_driver_postgresql import dbapi
 
 from pcaqs_airflow.errors import PcaqsError, SettingsError
@@ -16,6 +17,7 @@ from pcaqs_airflow.storage import Connections
 from pcaqs_airflow.tables import sql
 from pcaqs_airflow.tables.address import Address
 from pcaqs_airflow.tables.systems.faults import translated
+from pcaqs_airflow.tables.systems.stopping import Result, stoppable, stoppable_batches
 
 _LIBPQ_EXTRA = re.compile(
     r"ssl\w+|gss\w+|krbsrvname|keepalives\w*|options|application_name|connect_timeout|passfile"
@@ -27,6 +29,9 @@ _PASSING_WORDS = re.compile(r"canceling|out of memory|No space|deadlock|could no
 _REFUSALS = re.compile(
     r"authentication failed|no password supplied|does not exist|no pg_hba|invalid |not permitted"
 )
+# The driver quotes the whole statement before the cause.
+_STATEMENT = re.compile(r"^.*?Failed to execute query '.*?': (?=ERROR:|FATAL:)", re.DOTALL)
+_LONGEST_NAME_BYTES = 63
 # Values that travel as text must be exact, and mean the same on any server.
 _SESSION = """
     SET LOCAL DateStyle = 'ISO'; SET LOCAL IntervalStyle = 'iso_8601';
@@ -42,38 +47,53 @@ class Session:
     connection: Any
 
     def run(self, statement: str) -> None:
-        with closing(self.connection.cursor()) as cursor:
-            cursor.executescript(statement)
+        self._call(lambda cursor: cursor.executescript(statement))
 
     def rows(self, query: str, values: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
+        return self._call(lambda cursor: cursor.execute(query, list(values) or None).fetchall())
+
+    def column_names(self, query: str) -> list[str]:
+        return self._call(lambda cursor: cursor.adbc_execute_schema(query).names)
+
+    def fill(self, temporary_table: str, batches: pa.RecordBatchReader) -> None:
+        self._call(
+            lambda cursor: cursor.adbc_ingest(temporary_table, batches, "append", temporary=True)
+        )
+
+    @contextmanager
+    def stream(self, query: str) -> Iterator[Iterator[pa.RecordBatch]]:
         with closing(self.connection.cursor()) as cursor:
-            cursor.execute(query, list(values) or None)
-            return list(cursor.fetchall())
+            reader = stoppable(lambda: cursor.execute(query).fetch_record_batch(), self._cancel)
+            yield stoppable_batches(reader, self._cancel)
+
+    def _call(self, use: Callable[[Any], Result]) -> Result:
+        with closing(self.connection.cursor()) as cursor:
+            return stoppable(lambda: use(cursor), self._cancel)
+
+    def _cancel(self) -> None:
+        self.connection.adbc_cancel()
 
     def find(self, name: str) -> str | None:
         """The quoted name of the table written as `name`, or else as SQL would fold it."""
-        for spelling in (name, folded(name)):
+        check_name_lengths(sql.name_parts(name), SettingsError)
+        for spelling in (name, _folded(name)):
             quoted = sql.qualified(sql.name_parts(spelling))
             if self.rows("SELECT to_regclass($1) IS NOT NULL", [quoted])[0][0]:
                 return quoted
         return None
 
-    def tables_read_by(self, select: str) -> set[tuple[Any, ...]]:
-        """Each table, view and partition behind `select`, named alike through any connection.
 
-        A standby names them as its primary does.
-        """
-        self.run(f"{select} LIMIT 0")
-        return set(
-            self.rows(
-                """SELECT l.database::int8, c.oid::int8, c.relname::text, c.xmin::text
-                FROM pg_locks l JOIN pg_class c ON c.oid = l.relation
-                WHERE l.pid = pg_backend_pid() AND c.oid >= 16384"""
+def check_name_lengths(names: Sequence[str], kind: type[PcaqsError]) -> None:
+    """The server would cut a longer name short, and so take it for another."""
+    for name in names:
+        if not 0 < len(name.encode()) <= _LONGEST_NAME_BYTES:
+            raise kind(
+                f"PostgreSQL takes names of 1 to {_LONGEST_NAME_BYTES} bytes, so not {name!r}. "
+                "Rename or exclude it."
             )
-        )
 
 
-def folded(name: str) -> str:
+def _folded(name: str) -> str:
     return re.sub(
         r'"[^"]*"|[^"]+', lambda part: part[0] if '"' in part[0] else part[0].lower(), name
     )
@@ -94,7 +114,7 @@ class PostgresTable:
         self, kind: type[PcaqsError], verb: str, isolation: str = "READ COMMITTED"
     ) -> Iterator[Session]:
         uri, secrets = self._libpq_uri()
-        with translated(kind, f"{verb} {self}", _is_certain, secrets):
+        with translated(kind, f"{verb} {self}", _is_certain, secrets, _without_statement):
             connection = dbapi.connect(uri, autocommit=True)
             with closing(connection):
                 session = Session(connection)
@@ -122,6 +142,10 @@ class PostgresTable:
         )
         secrets = [options["password"], options.get("sslpassword")]
         return f"postgresql://{server}/{database}?{query}", secrets
+
+
+def _without_statement(message: str) -> str:
+    return _STATEMENT.sub("", message)
 
 
 def _is_certain(error: Exception) -> bool:
