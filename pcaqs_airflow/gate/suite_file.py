@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pcaqs_airflow.errors import SettingsError
-from pcaqs_airflow.settings import Settings
+from pcaqs_airflow.settings import Settings, parsers
 from pcaqs_airflow.storage import Connections, locate
 
 
@@ -33,10 +33,7 @@ def _read(uri: str, connections: Connections) -> Any:
         )
     try:
         document = json.loads(place.read_bytes())
-        if not isinstance(document, dict):
-            return list(document)
-        parameters = document.get("suite_parameters")
-        return [{**entry, "suite_parameters": parameters} for entry in document["expectations"]]
+        return parsers.suite(document if isinstance(document, dict) else list(document))
     except (ValueError, KeyError, TypeError, IsADirectoryError):
         raise SettingsError(
             f'{place} is not a GX suite. It must be JSON with a list of "expectations".'

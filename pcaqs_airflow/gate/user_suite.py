@@ -49,7 +49,7 @@ def _build(entry: Any, subject: str) -> Expectation:
     except SuiteParameterError as error:
         raise SettingsError(
             f"{subject} has a parameter that cannot be filled: {str(error).rstrip('.')}. "
-            'Write its value in place, or under "suite_parameters" in the suite file.'
+            'Write its value in place, or under the suite\'s "suite_parameters".'
         ) from None
     except (GreatExpectationsError, ValueError, TypeError, AttributeError) as error:
         raise SettingsError(f"{subject} is not valid: {' '.join(str(error).split())}") from None

@@ -174,12 +174,15 @@ def suite(value: Any) -> str | list[dict[str, Any]]:
     """A suite file's location, or GX expectations in their JSON form."""
     if isinstance(value, str | os.PathLike):
         return location(value)
-    listed = getattr(value, "expectations", value)
-    if isinstance(listed, Mapping):
-        listed = listed.get("expectations", [listed])
+    document = value.to_json_dict() if hasattr(value, "expectations") else value
+    listed, shared = document, {}
+    if isinstance(document, Mapping):
+        listed = document.get("expectations", [document])
+        if parameters := document.get("suite_parameters"):
+            shared = {"suite_parameters": parameters}
     try:
         return [
-            dict(item) if isinstance(item, Mapping) else item.configuration.to_json_dict()
+            {**(item if isinstance(item, Mapping) else item.configuration.to_json_dict()), **shared}
             for item in (listed if isinstance(listed, list | tuple) else [listed])
         ]
     except AttributeError:

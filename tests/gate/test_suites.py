@@ -179,6 +179,8 @@ def test_a_suite_files_parameters_are_filled_in(tmp_path):
     path = tmp_path / "suite.json"
     path.write_text(json.dumps({**suite, "suite_parameters": {"top": 90}}))
     assert details(path) == [(False, "10 of 100 rows are unexpected")]
+    in_memory = gx.ExpectationSuite("mine", **suite, suite_parameters={"top": 90})
+    assert details(in_memory) == details(path)
     with pytest.raises(SettingsError, match=r"parameter that cannot be filled.*top"):
         details(suite)
 
