@@ -19,7 +19,7 @@ import pytest
 from pcaqs_airflow.errors import ArtifactError, DestinationError
 from pcaqs_airflow.stages import Job, run_job
 from pcaqs_airflow.tables.sinks import Occupant
-from tests.tables.support import CONNECTIONS, always, sink, source, trips
+from tests.tables.support import CONNECTIONS, always, sink, source, trips, write
 
 TABLES = ["postgres", "duckdb", "delta", "iceberg"]
 LOCAL = ["parquet", *TABLES]
@@ -217,6 +217,25 @@ def test_a_signal_stops_a_query_with_its_handlers_error(bench, uri, query, numbe
         timer.cancel()
         signal.signal(number, previous)
     assert time.monotonic() - start < 15, "The query ran to its end."
+
+
+@pytest.mark.parametrize(
+    ("uri", "narrow", "wide"),
+    [
+        ("postgres", "1.5::numeric(2, 1)", "1.25::numeric(3, 2)"),
+        ("duckdb", "1.5::numeric(2, 1)", "1.25::numeric(3, 2)"),
+        ("postgres", "'a'::varchar(1)", "'ab'::varchar(2)"),
+    ],
+    indirect=["uri"],
+)
+def test_a_type_that_one_file_declares_cuts_no_value_of_another(bench, uri, tmp_path, narrow, wide):
+    bench.publish(uri("any"), {"x": [1]})
+    for index, value in enumerate([narrow, wide]):
+        rows = bench.read(uri("any").partition("?")[0], query=f"SELECT {value} AS x")
+        write(tmp_path / "days" / f"{index}.parquet", rows)
+    both = bench.read(str(tmp_path / "days"))
+    bench.publish(uri("t"), both)
+    assert bench.read(uri("t")).to_pydict() == both.to_pydict()
 
 
 def publish_and_die(destination, sample):

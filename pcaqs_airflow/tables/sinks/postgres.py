@@ -110,7 +110,7 @@ class PostgresSink:
             with loaded(sample, schema, conversion.check_finite) as batches:
                 session.fill(STAGING, batches)
             table = SqlTable(name, session.run, session.rows, "OVERRIDING SYSTEM VALUE")
-            table.replace(existing, types, sample.stamp)
+            table.replace(existing, _wide_enough(session, types), sample.stamp)
             session.run("COMMIT")
 
     def _name(self, session: Session) -> str:
@@ -180,6 +180,17 @@ class PostgresSink:
             else:
                 types[field.name] = plain
         return types
+
+
+def _wide_enough(session: Session, types: dict[str, str]) -> dict[str, str]:
+    """One source file may have declared a length, to which a cast would cut another's text."""
+
+    def cuts(name: str, kind: str) -> bool:
+        limit = re.fullmatch(r"character(?: varying)?\((\d+)\)", kind)
+        longer = f"SELECT 1 FROM {STAGING} WHERE length({sql.quote(name)}::text) > $1 LIMIT 1"
+        return bool(limit and session.rows(longer, [int(limit[1])]))
+
+    return {name: "text" if cuts(name, kind) else kind for name, kind in types.items()}
 
 
 def _is_type(session: Session, name: str) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import pyarrow as pa
 
 EXACT_NUMERIC = pa.opaque(pa.string(), "numeric", "PostgreSQL")
@@ -14,5 +16,8 @@ def declare(field: pa.Field, system: str, type_name: str) -> pa.Field:
 
 def declared_type(field: pa.Field, system: str) -> str | None:
     """It may come from any Parquet file, so the database must parse it before it enters SQL."""
-    name = (field.metadata or {}).get(f"pcaqs.{system}.type".encode())
-    return name.decode() if name else None
+    name = (field.metadata or {}).get(f"pcaqs.{system}.type".encode(), b"").decode()
+    # A decimal's own digits are the truth: they widen if the source's files differ.
+    if pa.types.is_decimal(field.type) and re.match(r"numeric\(|DECIMAL\(", name):
+        return None
+    return name or None
