@@ -51,12 +51,8 @@ class SparkEngine:
         tasks: int | None = None,
         progress: Progress | None = None,
     ) -> None:
-        self.spark, self.connections, self.tasks, self.progress = (
-            spark,
-            connections,
-            tasks,
-            progress,
-        )
+        self.spark, self.connections = spark, connections
+        self.tasks, self.progress = tasks, progress
         self._session: Any = None
         self._open = ExitStack()
         self._depth = 0

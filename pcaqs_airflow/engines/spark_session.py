@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 from urllib.parse import quote
 
-from pyspark.errors import PySparkException, PySparkRuntimeError
+from pyspark.errors import AnalysisException, PySparkException, PySparkRuntimeError
 from pyspark.sql import SparkSession
 
 from pcaqs_airflow.errors import MissingExtraError, SettingsError
@@ -23,7 +24,8 @@ _ON_THIS_MACHINE = {
     "spark.driver.bindAddress": "127.0.0.1",
     "spark.ui.enabled": "false",
 }
-_FIRST_CALL_RETRIES = 4  # About 5 seconds. PySpark's own choice waits over 10 minutes.
+_BRIEF_RETRIES = 4  # About 5 seconds, for the first and last call. PySpark waits over 10 minutes.
+_KEEPALIVE_SECONDS = 60
 
 
 def open_session(spark: str | None, connections: Connections) -> AbstractContextManager[Any]:
@@ -84,8 +86,8 @@ def _connected(url: str, config: dict[str, str]) -> Iterator[Any]:
         session = ConnectSession(url)
     except (PySparkException, ValueError):  # Its message quotes the URL, token and all.
         raise SettingsError(f"{redact(url)} is not a URL like sc://host:15002.") from None
-    patient = session.client.get_retry_policies()
-    session.client.set_retry_policies([DefaultPolicy(max_retries=_FIRST_CALL_RETRIES)])
+    patient, brief = session.client.get_retry_policies(), [DefaultPolicy(_BRIEF_RETRIES)]
+    session.client.set_retry_policies(brief)
     try:
         session.version  # noqa: B018 (the first call to the server)
     except PySparkException as error:
@@ -96,10 +98,35 @@ def _connected(url: str, config: dict[str, str]) -> Iterator[Any]:
     try:
         session.client.set_retry_policies(patient)
         for name, value in config.items():
-            session.conf.set(name, value)
-        yield session
+            try:
+                session.conf.set(name, value)
+            except AnalysisException:
+                raise SettingsError(
+                    f"Spark Connect at {redact(url)} does not let a session set {name}. "
+                    "Set it on the server, and remove it from the connection's extras."
+                ) from None
+        with _kept_alive(session):
+            yield session
     finally:
+        session.client.set_retry_policies(brief)
         session.stop()
+
+
+@contextmanager
+def _kept_alive(session: Any) -> Iterator[None]:
+    """The server closes a session that is idle for an hour, and an extract can take longer."""
+    left = threading.Event()
+
+    def call_now_and_then() -> None:
+        while not left.wait(_KEEPALIVE_SECONDS):
+            with suppress(Exception):  # The next wave reports a server that is lost.
+                session.conf.get("spark.sql.session.timeZone")
+
+    threading.Thread(target=call_now_and_then, name="pcaqs-keepalive", daemon=True).start()
+    try:
+        yield
+    finally:
+        left.set()
 
 
 @contextmanager

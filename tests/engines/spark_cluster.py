@@ -67,6 +67,7 @@ def cluster(tmp_path_factory):
         "spark.plugins": "org.apache.spark.sql.connect.SparkConnectPlugin",
         "spark.connect.grpc.binding.address": "127.0.0.1",
         "spark.connect.grpc.binding.port": port,
+        "spark.connect.session.manager.maintenanceInterval": "1s",
         "spark.master.rest.enabled": "false",
         "spark.default.parallelism": 2,
         "spark.eventLog.enabled": "true",

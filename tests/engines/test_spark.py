@@ -21,6 +21,9 @@ from pcaqs_airflow.provider.connections import AirflowConnections
 from pcaqs_airflow.stages import run_job
 from pcaqs_airflow.storage import locate
 from tests.engines.spark_cluster import cluster  # noqa: F401
+from tests.faults.proxy import CuttingProxy, serving
+from tests.provider.deployment import deployed
+from tests.provider.home import create_home
 from tests.samples import mixed_table, open_job, run_stages, write_files
 
 # ruff: noqa: F811
@@ -241,6 +244,81 @@ def test_spark_connect_gives_the_threads_rows(cluster, lake, tmp_path, monkeypat
     assert len(cluster.events("ConnectSessionStarted")) == 1
     assert len(cluster.events("ConnectSessionClosed")) == 1
     assert_secret_is_kept(cluster, lake, "".join(capfd.readouterr()))
+
+
+@pytest.mark.scheduler
+def test_airflow_s_tasks_run_through_connect_and_as_the_driver(cluster, lake, tmp_path):
+    remote = {"conn_type": "spark_connect", "host": "127.0.0.1", "port": cluster.connect_port}
+    environment = create_home(tmp_path) | {
+        "AIRFLOW_CONN_LAKE": os.environ["AIRFLOW_CONN_LAKE"],
+        "AIRFLOW_CONN_REMOTE": json.dumps(remote),
+    }
+    del environment["PYSPARK_PYTHON"]
+    options = {
+        "source": f"{lake.url}/source",
+        "destination": f"{lake.url}/airflow.parquet",
+        "workdir": f"{lake.url}/work",
+        "rate": 0.1,
+        "spark": "remote",
+        "task_arguments": {"sample": {"spark": "local[1]"}},
+    }
+    (tmp_path / "dags/on_spark.py").write_text(
+        "from airflow.sdk import DAG\n"
+        "from pcaqs_airflow import DownsampleTaskGroup\n"
+        f"with DAG('on_spark'): DownsampleTaskGroup(**{options | SPARK!r})"
+    )
+    sessions = len(cluster.events("ConnectSessionClosed"))
+    with deployed(environment) as airflow:
+        airflow.unpause("on_spark")
+        airflow.trigger("on_spark")
+        states = airflow.tasks(airflow.finished("on_spark", 1))
+        logs = airflow.task_logs("on_spark")
+        assert set(states.values()) == {"success"}, logs[-8000:]
+        assert "on_spark.downsample.validate" in json.dumps(airflow.lineage())
+
+    assert pq.read_table(f"{lake.bucket}/airflow.parquet", filesystem=lake.fs).num_rows == 1200
+    cluster.session.range(1).count()  # The end of a job flushes the event log.
+    assert len(cluster.events("ConnectSessionClosed")) == sessions + 3
+    assert_secret_is_kept(cluster, lake, logs)
+
+
+def test_a_setting_that_a_connect_server_has_fixed_is_explained(cluster, monkeypatch):
+    from pcaqs_airflow.engines.spark_session import open_session
+
+    remote = {"conn_type": "spark_connect", "host": "127.0.0.1", "port": cluster.connect_port}
+    extra = {"spark.executor.memory": "8g"}
+    monkeypatch.setenv("AIRFLOW_CONN_REMOTE", json.dumps({**remote, "extra": extra}))
+    refused = pytest.raises(SettingsError, match=r"spark\.executor\.memory.*connection's extras")
+    with refused, open_session("remote", CONNECTIONS):
+        pass
+
+
+def test_a_connect_session_outlasts_a_long_step_on_the_driver(cluster, monkeypatch):
+    from pcaqs_airflow.engines import spark_session
+
+    monkeypatch.setattr(spark_session, "_KEEPALIVE_SECONDS", 0.2)
+    settings = cluster.session.sparkContext._jsc.sc().conf()
+    timeout = "spark.connect.session.manager.defaultSessionTimeout"
+    with spark_session.open_session(f"sc://127.0.0.1:{cluster.connect_port}", CONNECTIONS) as own:
+        own.range(1).count()
+        settings.set(timeout, "4s")
+        time.sleep(8)
+        settings.remove(timeout)
+        assert own.range(1).count() == 1
+
+
+def test_a_task_does_not_wait_for_a_lost_connect_server_to_say_goodbye(cluster):
+    from pcaqs_airflow.engines.spark_session import open_session
+
+    def lose_the_server():
+        with open_session(f"sc://127.0.0.1:{proxy.port}", CONNECTIONS):
+            proxy.cut_at = b"\0"  # Every HTTP/2 frame has one.
+
+    with serving(CuttingProxy(cluster.connect_port)) as proxy:
+        task = threading.Thread(target=lose_the_server, daemon=True)
+        task.start()
+        task.join(45)
+    assert proxy.cut_at and not task.is_alive()
 
 
 def test_a_run_survives_the_loss_of_an_executor(cluster, lake, tmp_path, monkeypatch):

@@ -77,7 +77,7 @@ def test_a_wrong_spark_option_is_explained(spark, message, monkeypatch):
 
 
 def test_a_connect_server_that_is_down_fails_soon_and_may_be_retried(monkeypatch, capfd):
-    monkeypatch.setattr("pcaqs_airflow.engines.spark_session._FIRST_CALL_RETRIES", 1)
+    monkeypatch.setattr("pcaqs_airflow.engines.spark_session._BRIEF_RETRIES", 1)
     fields = {"conn_type": "spark_connect", "host": "127.0.0.1", "port": free_port()}
     monkeypatch.setenv("AIRFLOW_CONN_REMOTE", json.dumps({**fields, "password": "hunter2"}))
     with pytest.raises(ConnectionError, match="did not answer") as raised:
