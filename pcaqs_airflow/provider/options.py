@@ -42,13 +42,10 @@ class TaskOptions:
 
     def mask_secrets(self) -> None:
         """Have Airflow mask them wherever a library repeats them, such as in a traceback."""
-        for value in self.given.values():
-            if isinstance(value, str):
-                mask_secret(list(_secrets_in(value)))
-            elif isinstance(value, Mapping):
-                mask_secret(
-                    [s for pair in value.items() for s in _secrets_in("{}={}".format(*pair))]
-                )
+        texts = [value for value in self.given.values() if isinstance(value, str)]
+        mappings = [value for value in self.given.values() if isinstance(value, Mapping)]
+        texts += [f"{name}={item}" for each in mappings for name, item in each.items()]
+        mask_secret([secret for text in texts for secret in _secrets_in(text)])
 
 
 def take_options(arguments: dict[str, Any]) -> dict[str, Any]:

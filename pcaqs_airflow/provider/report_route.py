@@ -20,10 +20,10 @@ from pcaqs_airflow.provider.connections import AirflowConnections
 from pcaqs_airflow.provider.report_link import ROUTE, ReportLink, reference_in
 from pcaqs_airflow.provider.run_names import belongs_to
 from pcaqs_airflow.redaction import redact
-from pcaqs_airflow.storage import S3_SCHEMES, locate
+from pcaqs_airflow.storage import OBJECT_STORES, locate
 
 # In any other scheme, such as http or sftp, a URI could send this server to a host of its choice.
-_STORES = (*S3_SCHEMES, "gs", "gcs", "abfs", "abfss", "adl")
+_SERVED = ("/", *(f"{scheme}://" for scheme in OBJECT_STORES))
 _HEADERS = {
     # The sandbox denies the page Airflow's origin, and so its cookies.
     "Content-Security-Policy": "sandbox; default-src 'none'; style-src 'unsafe-inline'; "
@@ -59,8 +59,7 @@ def report(
     # Users can edit XComs, so the stored link is believed only if it names this DAG run's folder.
     reference = reference_in(link)
     workdir, name = reference.get("workdir", ""), reference.get("run", "")
-    in_a_store = workdir.startswith(("/", *(f"{scheme}://" for scheme in _STORES)))
-    if not (in_a_store and belongs_to(name, dag_id, run_id)):
+    if not (workdir.startswith(_SERVED) and belongs_to(name, dag_id, run_id)):
         raise HTTPException(404, "This task has no report in a folder or an object store.")
     try:
         run = RunFolder(locate(workdir, AirflowConnections()), name)
