@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from pcaqs_airflow.errors import SettingsError, SourceError
-from pcaqs_airflow.tables import parquet
+from pcaqs_airflow.tables.parquet_files import FileReader
 from tests.tables.support import at, rows_of, source, trips, write
 
 
@@ -90,6 +90,7 @@ def test_harmless_drift_is_one_table(bench, tmp_path):
     ("one", "other"),
     [
         ([1], ["1"]),
+        (pa.array([b"ab"], pa.binary(2)), ["ab"]),
         ([2**53 + 1], [0.5]),
         ([Decimal("0.1")], [0.5]),
         ([[Decimal("0.1")]], [[0.5]]),
@@ -178,6 +179,11 @@ def test_chunks_allow_for_text_that_is_small_only_on_disk(bench, tmp_path):
     assert bench.pin(path).pin.chunk_rows * 50_000 < 64 * 2**20
 
 
+def test_chunks_allow_for_text_that_begins_late(bench, tmp_path):
+    text = [None] * 200 + [f"{row:05}" * 4000 for row in range(200)]
+    assert bench.pin(write(tmp_path / "a.parquet", {"t": text})).pin.chunk_rows * 10_000 < 2**26
+
+
 def test_spark_timestamps_beyond_nanoseconds_are_intact(bench, tmp_path):
     times = [datetime(2030, 1, 1, 0, 0, 0, 1), datetime(9999, 12, 31), None]
     data = {"until": times, "all": [times] * 3}
@@ -237,10 +243,8 @@ def test_where_keeps_types_and_may_use_an_excluded_column(bench, tmp_path):
 def test_where_skips_partitions_and_row_groups(bench, tmp_path, monkeypatch):
     for day in ("2030-01-01", "2030-01-02"):
         write(tmp_path / f"day={day}/a.parquet", {"n": range(100)}, row_group_size=10)
-    asked, read = [], parquet.FileReader.read
-    monkeypatch.setattr(
-        parquet.FileReader, "read", lambda s, x, *a: asked.extend(x) or read(s, x, *a)
-    )
+    asked, read = [], FileReader.read
+    monkeypatch.setattr(FileReader, "read", lambda s, x, *a: asked.extend(x) or read(s, x, *a))
     bench.pin(
         tmp_path, where="day >= :start AND n BETWEEN 15 AND 25", params={"start": "2030-01-02"}
     )

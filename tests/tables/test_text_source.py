@@ -7,6 +7,7 @@ import pytest
 
 from pcaqs_airflow.errors import SettingsError, SourceError
 from pcaqs_airflow.stages import Job, run_job
+from pcaqs_airflow.tables.parquet_files import conform
 from pcaqs_airflow.tables.sources import json_files
 from tests.tables.support import CONNECTIONS, trips
 
@@ -194,6 +195,16 @@ def test_tidying_leaves_values_alone(read, encoding):
     assert read(text, encoding=encoding)["s"] == ['5" é', 'a "b"\r\n  \r\nc', "", None]
 
 
+def test_utf_16_needs_no_byte_order_mark(read):
+    assert read("a,b\n1,é\n".encode("utf-16-le"), encoding="utf-16") == {"a": [1], "b": ["é"]}
+
+
+@pytest.mark.parametrize("option", [{"skip_footer": -1}, {"skip_footer": "1"}, {"encoding": "x"}])
+def test_a_bad_value_names_its_option(read, option):
+    with pytest.raises(SettingsError, match=next(iter(option))):
+        read("a\n1\n", **option)
+
+
 def test_an_untidy_file_is_still_read_strictly(read):
     with pytest.raises(SourceError, match=r"a\.csv.*Line: 30003"):
         read("a,b\r\n \n" + "1,x\n" * 30_000 + "1,x,lost\n")
@@ -245,6 +256,16 @@ def test_a_long_line_names_its_option(read):
     with pytest.raises(SourceError, match="max_line_size"):
         read(text)
     assert len(read(text, max_line_size=4_000_000)["b"][1]) == 3_000_000
+
+
+def test_long_lines_come_in_small_batches(read, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(
+        "pcaqs_airflow.tables.sources.text.conform",
+        lambda rows, *a: sizes.append(len(rows)) or conform(rows, *a),
+    )
+    assert len(read("n,s\n" + f"1,{'x' * 20_000}\n" * 4000)["n"]) == 4000
+    assert max(sizes) * 20_000 <= 2**26
 
 
 FIRST_LINES = '{"n": 1, "x": 0.5, "s": "a", "o": {"p": [1]}, "e": [], "z": null}\n' * 25_000

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pcaqs_airflow.errors import SourceError
-from pcaqs_airflow.tables.parquet import PinnedFile
+from pcaqs_airflow.tables.parquet_files import PinnedFile
 from pcaqs_airflow.tables.sources import csv_lines
 from pcaqs_airflow.tables.sources.csv_lines import SEPARATORS
 from pcaqs_airflow.tables.sources.text_files import MalformedError, TextFile, TextReader, renamed
@@ -158,7 +158,8 @@ class RawCsv:
     @property
     def _decoding(self) -> dict[str, Any]:
         """Bytes that do not decode are passed on, for DuckDB to name their line."""
-        encoding = self.given.get("encoding", "utf-8")
+        encoding = self.given.get("encoding", "utf-8").lower()
+        encoding = "utf-16-le" if encoding == "utf-16" else encoding  # As DuckDB means it
         return {"encoding": encoding, "errors": "surrogateescape", "newline": ""}
 
     def _lines(self) -> Iterator[csv_lines.Line]:

@@ -83,7 +83,8 @@ def _decoded(kind: pa.DataType) -> pa.DataType:
 
 def _same_meaning(one: pa.DataType, other: pa.DataType) -> bool:
     """Arrow would also merge decimals into floats, which rounds, and text into bytes."""
-    if {_family(one), _family(other)} in ({"decimal", "float"}, {"string", "binary"}):
+    families = {"binary" if pa.types.is_fixed_size_binary(k) else _family(k) for k in (one, other)}
+    if families in ({"decimal", "float"}, {"string", "binary"}):
         return False
     if pa.types.is_struct(one) and pa.types.is_struct(other):
         pairs = [(field, other.field(field.name)) for field in one if field.name in other.names]

@@ -11,13 +11,8 @@ from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.storage import Location
 from pcaqs_airflow.tables.columns import chosen_columns
-from pcaqs_airflow.tables.parquet import (
-    FileReader,
-    ParquetTable,
-    PinnedFile,
-    Span,
-    open_parquet,
-)
+from pcaqs_airflow.tables.parquet import ParquetTable
+from pcaqs_airflow.tables.parquet_files import FileReader, PinnedFile, Span, open_parquet
 from pcaqs_airflow.tables.sources import drift
 from pcaqs_airflow.tables.sources.bounds import Bound
 from pcaqs_airflow.tables.sources.extract import write_extract

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.storage import Location
-from pcaqs_airflow.tables.parquet import PinnedFile, leaf_indices, open_parquet
+from pcaqs_airflow.tables.parquet_files import PinnedFile, leaf_indices, open_parquet
 from pcaqs_airflow.tables.retyping import leaf_values
 
 _MOST_MICROSECONDS_IN_NS = (2**63 - 1) // 1000

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from duckdb import list_type, map_type, sqltypes, struct_type
 from pyarrow import json
 
 from pcaqs_airflow.errors import SourceError
-from pcaqs_airflow.tables.parquet import PinnedFile
+from pcaqs_airflow.tables.parquet_files import PinnedFile
 from pcaqs_airflow.tables.sources.text_files import MalformedError, TextFile, TextReader, renamed
 from pcaqs_airflow.tables.sql import quote
 
@@ -56,10 +57,14 @@ class UniformJsonFile(TextFile):
                 raise NotUniformError from None
             yield from rows.select(list({*names} & {*self.columns})).combine_chunks().to_batches()
 
-    def _blocks(self) -> Iterator[bytes]:
+    def _blocks(self) -> Iterator[memoryview]:
+        """Whole lines, in one buffer that each block overwrites."""
+        buffer = np.empty(2 * _BATCH_BYTES, np.uint8).data
         with self.reader.open(self.pinned, self.options) as stream:
-            while block := stream.read(_BATCH_BYTES):
-                yield block + stream.readline(_BATCH_BYTES)
+            while size := stream.readinto(buffer[:_BATCH_BYTES]):
+                rest = stream.readline(_BATCH_BYTES)
+                buffer[size : size + len(rest)] = rest
+                yield buffer[: size + len(rest)]
 
 
 def presumed_uniform(

@@ -14,11 +14,10 @@ from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.storage import Location, version_of
 from pcaqs_airflow.tables.columns import chosen_columns
-from pcaqs_airflow.tables.parquet import (
+from pcaqs_airflow.tables.parquet import ParquetTable, Pin
+from pcaqs_airflow.tables.parquet_files import (
     FILES_FETCHED_TOGETHER,
     FileReader,
-    ParquetTable,
-    Pin,
     PinnedFile,
     fetch_small,
     leaf_indices,
@@ -158,7 +157,7 @@ class Footers:
                 raise drift.disagreement(field.name, dict(sides))
 
     def _variable_bytes_per_row(self, schema: pa.Schema) -> float:
-        """Measured on real rows: text that is small in a footer may be large once decoded."""
+        """A footer understates text that repeats, and the first rows text that comes late."""
         names = [field.name for field in schema if _is_variable(field.type)]
         filled = [footer for footer in self.footers if any(footer.file.row_groups)]
         if not (names and filled):
@@ -171,7 +170,10 @@ class Footers:
                 leaves = leaf_indices(parquet, names)
                 for group in {footer.heaviest[1], file.filled_groups[-1]}:
                     batch = next(parquet.reader.iter_batches(_PROBED_ROWS, [group], leaves), None)
-                    widest = max(widest, variable_bytes_per_row(batch) if batch else 0)
+                    held = parquet.metadata.row_group(group)
+                    stored = sum(held.column(leaf).total_uncompressed_size for leaf in leaves)
+                    first = variable_bytes_per_row(batch) if batch else 0
+                    widest = max(widest, first, stored / held.num_rows)
         return widest
 
 

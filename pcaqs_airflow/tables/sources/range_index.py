@@ -6,7 +6,7 @@ import json
 
 import pyarrow as pa
 
-from pcaqs_airflow.tables.parquet import Numbering
+from pcaqs_airflow.tables.parquet_files import Numbering
 
 
 def with_range_index(schema: pa.Schema, rows: int) -> tuple[pa.Schema, Numbering | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -18,7 +19,8 @@ from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.storage import Location
 from pcaqs_airflow.tables.address import check_option_names
 from pcaqs_airflow.tables.columns import check_columns
-from pcaqs_airflow.tables.parquet import FileReader, ParquetTable, PinnedFile, conform
+from pcaqs_airflow.tables.parquet import ParquetTable
+from pcaqs_airflow.tables.parquet_files import FileReader, PinnedFile, conform
 from pcaqs_airflow.tables.sources import csv_files, drift, json_files
 from pcaqs_airflow.tables.sources import text_values as values
 from pcaqs_airflow.tables.sources.csv_files import UNNAMED, CsvFile, RawCsv
@@ -43,7 +45,6 @@ _OPTIONS = {
         *("compression", "maximum_object_size"),
     ],
 }
-_ENCODINGS = ("utf-8", "utf-16", "latin-1")
 _SYNONYMS = {"sep": "delim", "delimiter": "delim"}
 
 
@@ -124,11 +125,12 @@ def _checked(options: Mapping[str, Any], form: str) -> dict[str, Any]:
         raise SettingsError('In read_options, types must be a mapping, such as {"zip": "VARCHAR"}.')
     if type(footer := checked.get("skip_footer", 0)) is not int or footer < 0:
         raise SettingsError(f"read_options has skip_footer={footer!r}. Give a number of rows.")
-    if (encoding := str(checked.get("encoding", "utf-8"))).lower() not in _ENCODINGS:
+    try:
+        codecs.lookup(encoding := str(checked.get("encoding", "utf-8")))
+    except LookupError:
         raise SettingsError(
-            f"read_options has encoding={encoding!r}. Save the file in one of: "
-            f"{', '.join(_ENCODINGS)}."
-        )
+            f"read_options has encoding={encoding!r}. Use utf-8, utf-16 or latin-1."
+        ) from None
     if (markers := checked.get("nullstr")) is not None:
         checked["nullstr"] = ["", *map(str, markers if isinstance(markers, list) else [markers])]
     return checked

@@ -17,7 +17,7 @@ from fsspec import AbstractFileSystem
 
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.storage import Location
-from pcaqs_airflow.tables.parquet import PinnedFile
+from pcaqs_airflow.tables.parquet_files import PinnedFile
 from pcaqs_airflow.tables.sql import quote
 from pcaqs_airflow.tables.systems import duckdb
 from pcaqs_airflow.tables.systems.faults import translated
@@ -72,17 +72,17 @@ class TextReader:
         return min(max(rows, _LEAST_BATCH_ROWS), duckdb.BATCH_ROWS)
 
     @contextmanager
-    def open(self, file: PinnedFile, options: Mapping[str, Any]) -> Iterator[IO[bytes]]:
+    def open(self, file: PinnedFile, options: Mapping[str, Any]) -> Iterator[io.BufferedReader]:
         """The file's bytes, decompressed as DuckDB would."""
         codec = options.get("compression", "auto")
         if codec in ("auto", "auto_detect", "infer"):
             codec = _CODECS.get(file.path.rpartition(".")[2])
         location = self.root.at(file.path)
         with self.reading(file), location.faults_sorted("read"), location.open() as stream:
-            if codec in _CODECS.values():
-                yield io.BufferedReader(pa.CompressedInputStream(stream, codec))
-            else:
-                yield stream
+            raw: Any = (
+                pa.CompressedInputStream(stream, codec) if codec in _CODECS.values() else stream
+            )
+            yield io.BufferedReader(raw)
 
     @contextmanager
     def reading(self, *files: PinnedFile) -> Iterator[None]:
