@@ -16,7 +16,7 @@ from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.stages.artifacts import PARTS, load_staged
 from pcaqs_airflow.stages.staging import write_part
 from pcaqs_airflow.storage import Connections, locate
-from pcaqs_airflow.tables.parquet import open_parquet
+from pcaqs_airflow.tables.parquet_files import open_parquet
 from pcaqs_airflow.tables.sinks import Occupant, StagedSample, Stamp, destination_name, open_sink
 
 
@@ -46,8 +46,6 @@ def rollback(settings: Settings, run_id: str | None, connections: Connections) -
     run = (
         _previous(runs, last, destination) if held and not run_id else _named(runs, run_id or last)
     )
-    if "load_sql" in run.manifests["validate"].options and not settings.load_sql:
-        raise SettingsError("This job has load_sql, which is never stored. Give it here too.")
 
     def should_write(occupant: Occupant | None) -> bool:
         if occupant != present:

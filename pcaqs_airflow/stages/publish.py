@@ -7,7 +7,7 @@ import logging
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from pcaqs_airflow.errors import GateRefusedError, SettingsError
+from pcaqs_airflow.errors import GateRefusedError
 from pcaqs_airflow.stages.artifacts import EXTRACT, load_staged
 from pcaqs_airflow.stages.guards import check_may_replace, check_source_is_spared
 from pcaqs_airflow.stages.job import Job
@@ -26,8 +26,6 @@ def publish(job: Job) -> dict[str, Any]:
         raise GateRefusedError(
             f"The gate refused this sample, so it is not published. See {verdict.facts['report']}"
         )
-    if "load_sql" in verdict.options and not job.settings.load_sql:
-        raise SettingsError("load_sql is never stored with a run. Give it to the publish task too.")
     check_source_is_spared(job, open_source(job.settings, job.connections))
 
     staged = load_staged(job.run, attempt.earlier["sample"])

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from pcaqs_airflow.artifacts import Shelf, Stored
 from pcaqs_airflow.tables.sinks import STAMP_KEY, Stamp
+from pcaqs_airflow.tables.table import as_row_groups
 
 _ROW_GROUP_ROWS = 131_072
 _ROW_GROUP_BYTES = 32 * 2**20
@@ -38,19 +39,10 @@ def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         held.append(table)
         rows, size = rows + len(table), size + table.get_total_buffer_size()
         if rows >= _ROW_GROUP_ROWS or size >= _ROW_GROUP_BYTES:
-            yield from _joined(held)
+            yield from as_row_groups(held)
             held, rows, size = [], 0, 0
     if held:
-        yield from _joined(held)
-
-
-def _joined(tables: list[pa.Table]) -> list[pa.Table]:
-    """One row group, unless the pieces' categories together overflow their index type."""
-    joined = pa.concat_tables(tables)
-    try:
-        return [joined.unify_dictionaries()]
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        return [pa.Table.from_batches([batch]) for batch in joined.to_batches()]
+        yield from as_row_groups(held)
 
 
 class _HashedFile(io.RawIOBase):

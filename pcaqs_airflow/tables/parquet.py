@@ -15,12 +15,8 @@ from pcaqs_airflow.tables.parquet_files import (
     FileReader,
     PinnedFile,
     Span,
-    conform,
-    open_parquet,
 )
 from pcaqs_airflow.tables.table import Chunk, even_sizes, regroup
-
-__all__ = ["ParquetTable", "Pin", "conform", "open_parquet"]
 
 
 @dataclass(frozen=True)

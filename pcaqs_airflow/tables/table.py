@@ -74,6 +74,15 @@ def regroup(pieces: Iterable[pa.Table], sizes: Iterable[int]) -> Iterator[pa.Tab
         yield joined.slice(0, size)
 
 
+def as_row_groups(tables: Sequence[pa.Table]) -> list[pa.Table]:
+    """One table for Parquet, unless the pieces' categories together overflow their index type."""
+    joined = pa.concat_tables(tables)
+    try:
+        return [joined.unify_dictionaries()]
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return [pa.Table.from_batches([batch]) for batch in joined.to_batches()]
+
+
 def take_rows(data: pa.Table, rows: NDArray[np.integer]) -> pa.Table:
     """`rows` must be in order.
 

@@ -37,8 +37,7 @@ def running(source, folder, *options):
 def stops_quietly(process, number, folder):
     process.send_signal(number)
     code, said = process.wait(30), process.stderr.read()
-    # ADBC takes Ctrl-C for itself, and cancels the query.
-    assert code == (1 if "canceling statement" in said else 128 + number), said
+    assert code == 128 + number, said
     assert "Traceback" not in said
     assert not (folder / "out.parquet").exists()
     with pytest.raises(ProcessLookupError):

@@ -225,6 +225,7 @@ def test_a_signal_stops_a_query_with_its_handlers_error(bench, uri, query, numbe
         ("postgres", "1.5::numeric(2, 1)", "1.25::numeric(3, 2)"),
         ("duckdb", "1.5::numeric(2, 1)", "1.25::numeric(3, 2)"),
         ("postgres", "'a'::varchar(1)", "'ab'::varchar(2)"),
+        ("postgres", "'2030-01-01'::timestamp(0)", "'2030-01-01 00:00:00.25'::timestamp(2)"),
     ],
     indirect=["uri"],
 )

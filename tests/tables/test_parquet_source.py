@@ -300,6 +300,14 @@ def test_where_keeps_views(bench, tmp_path):
     assert bench.read(write(tmp_path / "a.parquet", data), where="s = 'b'").equals(data.slice(1))
 
 
+def test_where_over_files_whose_categories_together_overflow_their_index(bench, tmp_path):
+    kind = pa.dictionary(pa.int8(), pa.string())
+    labels = [f"label {number}" for number in range(200)]
+    for start in (0, 100):
+        write(tmp_path / f"{start}.parquet", {"c": pa.array(labels[start : start + 100], kind)})
+    assert bench.read(str(tmp_path), where="c <> 'label 0'")["c"].to_pylist() == labels[1:]
+
+
 def test_a_damaged_page_is_refused(bench, tmp_path):
     options = {"write_page_checksum": True, "compression": "none", "write_statistics": False}
     path = write(tmp_path / "a.parquet", {"s": ["intact"]}, **options)

@@ -19,7 +19,7 @@ from pcaqs_airflow.storage import (
     only_over,
     version_of,
 )
-from pcaqs_airflow.tables.parquet import open_parquet
+from pcaqs_airflow.tables.parquet_files import open_parquet
 from pcaqs_airflow.tables.sinks.base import STAMP_KEY, Occupant, ShouldWrite, StagedSample, Stamp
 from pcaqs_airflow.tables.sinks.loading import copy_verified, until_committed
 from pcaqs_airflow.tables.sinks.local_file import LocalFile

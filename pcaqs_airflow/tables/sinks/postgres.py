@@ -183,7 +183,7 @@ class PostgresSink:
 
 
 def _wide_enough(session: Session, types: dict[str, str]) -> dict[str, str]:
-    """One source file may have declared a length, to which a cast would cut another's text."""
+    """A file may declare a length that its text has outgrown, and a cast would cut it."""
 
     def cuts(name: str, kind: str) -> bool:
         limit = re.fullmatch(r"character(?: varying)?\((\d+)\)", kind)

@@ -35,7 +35,11 @@ class LoadingSink:
         return self.file.place
 
     def check(self, schema: pa.Schema) -> None:
-        self.settings.require("load_sql")
+        if not self.settings.load_sql:
+            raise SettingsError(
+                "load_sql is required for a sql:// destination, to load its file. It is never "
+                "stored with a run, so give it to the publish task and to a rollback too."
+            )
         self.file.check(schema)
         with self.warehouse.hook(DestinationError, f"reach {self.warehouse.address}"):
             pass

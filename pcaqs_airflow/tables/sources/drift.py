@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.tables.sinks.base import STAMP_KEY
+from pcaqs_airflow.tables.systems.declared import without_declared_type
 
 # Readers trust these copies of the schema over the columns that a file really has.
 _SCHEMA_COPIES = (b"org.apache.spark.sql.parquet.row.metadata", b"parquet.avro.schema")
@@ -40,6 +41,8 @@ def unify(schemas: Mapping[str, pa.Schema], names: Sequence[str]) -> list[pa.Fie
                 other = next(others, next(iter(fields)))
                 raise disagreement(name, {other: fields[other].type, path: field.type})
             merged = wider
+        if any(field.metadata != merged.metadata for field in fields.values()):
+            merged = without_declared_type(merged)  # One file's type could round another's values.
         unified.append(merged.with_nullable(True) if len(fields) < len(schemas) else merged)
     return unified
 

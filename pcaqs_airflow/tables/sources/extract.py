@@ -17,7 +17,7 @@ from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.storage import Location
 from pcaqs_airflow.tables.parquet import ParquetTable
 from pcaqs_airflow.tables.sources.pinning import pin_files, variable_bytes_per_row
-from pcaqs_airflow.tables.table import chunk_rows
+from pcaqs_airflow.tables.table import as_row_groups, chunk_rows
 
 Rows: TypeAlias = pa.Table | pa.RecordBatch
 
@@ -48,7 +48,7 @@ def _row_groups(pieces: Iterable[Rows]) -> Iterator[pa.Table]:
     rows = size = limit = 0
     for piece in filter(len, pieces):
         if held and not piece.schema.equals(held[0].schema):
-            yield pa.concat_tables(held)
+            yield from as_row_groups(held)
             held, rows, size, limit = [], 0, 0, 0
         limit = limit or chunk_rows(piece.schema, variable_bytes_per_row(piece))
         table = pa.table(piece)
@@ -57,10 +57,10 @@ def _row_groups(pieces: Iterable[Rows]) -> Iterator[pa.Table]:
             table = table.slice(len(held[-1]))
             rows, size = rows + len(held[-1]), size + held[-1].nbytes
             if rows == limit or size > _MOST_GROUP_BYTES:
-                yield pa.concat_tables(held)
+                yield from as_row_groups(held)
                 held, rows, size = [], 0, 0
     if held:
-        yield pa.concat_tables(held)
+        yield from as_row_groups(held)
 
 
 class _Files(ExitStack):

@@ -16,7 +16,8 @@ from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.storage import Connections, Location
 from pcaqs_airflow.tables.address import Address
-from pcaqs_airflow.tables.parquet import ParquetTable, conform
+from pcaqs_airflow.tables.parquet import ParquetTable
+from pcaqs_airflow.tables.parquet_files import conform
 from pcaqs_airflow.tables.retyping import usual_field
 from pcaqs_airflow.tables.sources.bounds import Bound
 from pcaqs_airflow.tables.sources.scan import Scan

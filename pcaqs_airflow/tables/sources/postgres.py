@@ -18,7 +18,8 @@ from pcaqs_airflow.storage import Connections, Location
 from pcaqs_airflow.tables import sql
 from pcaqs_airflow.tables.address import Address
 from pcaqs_airflow.tables.columns import chosen_columns
-from pcaqs_airflow.tables.parquet import ParquetTable, conform
+from pcaqs_airflow.tables.parquet import ParquetTable
+from pcaqs_airflow.tables.parquet_files import conform
 from pcaqs_airflow.tables.sources.extract import write_extract
 from pcaqs_airflow.tables.sources.postgres_columns import describe
 from pcaqs_airflow.tables.systems.postgres import PostgresTable, Session

@@ -19,6 +19,7 @@ from pcaqs_airflow.tables.columns import check_columns
 from pcaqs_airflow.tables.sources.bounds import Bound, bounds_in
 from pcaqs_airflow.tables.sources.extract import Rows
 from pcaqs_airflow.tables.systems import duckdb
+from pcaqs_airflow.tables.systems.stopping import stoppable
 from pcaqs_airflow.tables.table import take_rows
 
 _POSITION = "pcaqs_position"
@@ -71,7 +72,10 @@ class RowFilter:
                 "pcaqs_rows", pa.table({**columns, _POSITION: np.arange(len(piece))})
             )
             try:
-                return connection.execute(self._query, self._values).fetchnumpy()[_POSITION]
+                return stoppable(
+                    lambda: connection.execute(self._query, self._values).fetchnumpy()[_POSITION],
+                    connection.interrupt,
+                )
             except Exception as error:
                 if "Referenced column" in str(error):
                     names = (names[0] for names in _references(self._tree))

@@ -21,3 +21,8 @@ def declared_type(field: pa.Field, system: str) -> str | None:
     if pa.types.is_decimal(field.type) and re.match(r"numeric\(|DECIMAL\(", name):
         return None
     return name or None
+
+
+def without_declared_type(field: pa.Field) -> pa.Field:
+    notes = (field.metadata or {}).items()
+    return field.with_metadata({key: note for key, note in notes if not key.startswith(b"pcaqs.")})
