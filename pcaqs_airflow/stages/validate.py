@@ -21,7 +21,7 @@ from pcaqs_airflow.gate.verdict import Gate, Verdict
 from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.stages import artifacts
 from pcaqs_airflow.stages.job import Job, StageAttempt
-from pcaqs_airflow.tables.sources.pinning import pin_files
+from pcaqs_airflow.tables.sources import pin_files
 from pcaqs_airflow.tables.table import Table
 
 PROFILE = "profile.npz"

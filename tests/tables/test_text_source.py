@@ -8,7 +8,7 @@ import pytest
 from pcaqs_airflow.errors import SettingsError, SourceError
 from pcaqs_airflow.stages import Job, run_job
 from pcaqs_airflow.tables.parquet_files import conform
-from pcaqs_airflow.tables.sources import json_files
+from pcaqs_airflow.tables.sources.text import json_files
 from tests.tables.support import CONNECTIONS, trips
 
 
@@ -261,7 +261,7 @@ def test_a_long_line_names_its_option(read):
 def test_long_lines_come_in_small_batches(read, monkeypatch):
     sizes = []
     monkeypatch.setattr(
-        "pcaqs_airflow.tables.sources.text.conform",
+        "pcaqs_airflow.tables.sources.text.extraction.conform",
         lambda rows, *a: sizes.append(len(rows)) or conform(rows, *a),
     )
     assert len(read("n,s\n" + f"1,{'x' * 20_000}\n" * 4000)["n"]) == 4000

@@ -10,8 +10,8 @@ from pcaqs_airflow.storage import Connections, locate
 from pcaqs_airflow.tables.address import Address, optional_import
 from pcaqs_airflow.tables.sources.base import Source
 from pcaqs_airflow.tables.sources.files import FileSource
-from pcaqs_airflow.tables.sources.listing import FileSet
-from pcaqs_airflow.tables.sources.pinning import pin_files
+from pcaqs_airflow.tables.sources.folders.listing import FileSet
+from pcaqs_airflow.tables.sources.parquet.pinning import pin_files
 from pcaqs_airflow.tables.sql import parameter_names
 
 __all__ = ["Source", "open_source", "pin_files"]

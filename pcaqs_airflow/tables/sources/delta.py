@@ -15,8 +15,8 @@ from pcaqs_airflow.tables import sql
 from pcaqs_airflow.tables.address import Address
 from pcaqs_airflow.tables.parquet import ParquetTable
 from pcaqs_airflow.tables.parquet_files import conform
-from pcaqs_airflow.tables.sources.bounds import Bound
-from pcaqs_airflow.tables.sources.scan import Scan
+from pcaqs_airflow.tables.sources.extracts.bounds import Bound
+from pcaqs_airflow.tables.sources.extracts.scan import Scan
 from pcaqs_airflow.tables.systems.delta import IN_ORDER, DeltaFolder
 
 

@@ -9,8 +9,8 @@ from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.storage import Location
 from pcaqs_airflow.tables.address import check_option_names, optional_import
 from pcaqs_airflow.tables.parquet import ParquetTable
-from pcaqs_airflow.tables.sources.listing import FileSet, split_by_format
-from pcaqs_airflow.tables.sources.pinning import pin_files
+from pcaqs_airflow.tables.sources.folders.listing import FileSet, split_by_format
+from pcaqs_airflow.tables.sources.parquet.pinning import pin_files
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ class FileSource:
         root = self.files.base
         if form != "parquet":
             with optional_import(f"Reading {form.upper()}"):
-                from pcaqs_airflow.tables.sources.text import extract_text
+                from pcaqs_airflow.tables.sources.text.extraction import extract_text
             return extract_text(root, files, form, options, self.settings, extract, engine)
         check_option_names("For Parquet, read_options", options, ["format"])
         if self.settings.where:
             with optional_import("Filtering files with where"):
-                from pcaqs_airflow.tables.sources.filtered_parquet import extract_matching
+                from pcaqs_airflow.tables.sources.parquet.filtered import extract_matching
             return extract_matching(root, files, self.settings, extract, engine)
         return pin_files(root, files, self.settings, engine)

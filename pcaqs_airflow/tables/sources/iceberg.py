@@ -19,8 +19,8 @@ from pcaqs_airflow.tables.address import Address
 from pcaqs_airflow.tables.parquet import ParquetTable
 from pcaqs_airflow.tables.parquet_files import conform
 from pcaqs_airflow.tables.retyping import usual_field
-from pcaqs_airflow.tables.sources.bounds import Bound
-from pcaqs_airflow.tables.sources.scan import Scan
+from pcaqs_airflow.tables.sources.extracts.bounds import Bound
+from pcaqs_airflow.tables.sources.extracts.scan import Scan
 from pcaqs_airflow.tables.systems.iceberg import IcebergTable
 
 _COMPARISONS: dict[str, Any] = {

@@ -20,7 +20,7 @@ from pcaqs_airflow.tables.address import Address
 from pcaqs_airflow.tables.columns import chosen_columns
 from pcaqs_airflow.tables.parquet import ParquetTable
 from pcaqs_airflow.tables.parquet_files import conform
-from pcaqs_airflow.tables.sources.extract import write_extract
+from pcaqs_airflow.tables.sources.extracts.writing import write_extract
 from pcaqs_airflow.tables.sources.postgres_columns import describe
 from pcaqs_airflow.tables.systems.postgres import PostgresTable, Session
 

@@ -19,7 +19,7 @@ from pcaqs_airflow.tables import sql
 from pcaqs_airflow.tables.address import Address
 from pcaqs_airflow.tables.columns import chosen_columns
 from pcaqs_airflow.tables.parquet import ParquetTable
-from pcaqs_airflow.tables.sources.extract import write_extract
+from pcaqs_airflow.tables.sources.extracts.writing import write_extract
 from pcaqs_airflow.tables.sources.sql_values import to_array
 from pcaqs_airflow.tables.systems.hook import Warehouse
 

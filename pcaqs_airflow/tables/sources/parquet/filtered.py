@@ -13,12 +13,12 @@ from pcaqs_airflow.storage import Location
 from pcaqs_airflow.tables.columns import chosen_columns
 from pcaqs_airflow.tables.parquet import ParquetTable
 from pcaqs_airflow.tables.parquet_files import FileReader, PinnedFile, Span, open_parquet
-from pcaqs_airflow.tables.sources import drift
-from pcaqs_airflow.tables.sources.bounds import Bound
-from pcaqs_airflow.tables.sources.extract import write_extract
-from pcaqs_airflow.tables.sources.listing import Files
-from pcaqs_airflow.tables.sources.pinning import Footers
-from pcaqs_airflow.tables.sources.row_filter import RowFilter
+from pcaqs_airflow.tables.sources.extracts.bounds import Bound
+from pcaqs_airflow.tables.sources.extracts.row_filter import RowFilter
+from pcaqs_airflow.tables.sources.extracts.writing import write_extract
+from pcaqs_airflow.tables.sources.folders.listing import Files
+from pcaqs_airflow.tables.sources.parquet import unifying
+from pcaqs_airflow.tables.sources.parquet.pinning import Footers
 
 
 def extract_matching(
@@ -29,7 +29,7 @@ def extract_matching(
     kept, row_filter = chosen_columns(available, settings), RowFilter(settings, available)
     table = footers.pin(settings, also=row_filter.names)
     schema = table.schema
-    published = drift.with_metadata([schema.field(name) for name in kept], schema, False)
+    published = unifying.with_metadata([schema.field(name) for name in kept], schema, False)
     reader = FileReader(root, int96_unit=table.pin.int96_unit)
     spans = list(_spans(table, row_filter.bounds(schema)))
     pieces = row_filter.apply(reader.read(spans, schema, table.pin.chunk_rows), schema, kept)

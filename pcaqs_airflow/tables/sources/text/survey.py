@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pcaqs_airflow.errors import SourceError
-from pcaqs_airflow.tables.sources import text_dates
-from pcaqs_airflow.tables.sources.text_values import (
+from pcaqs_airflow.tables.sources.text import dates
+from pcaqs_airflow.tables.sources.text.values import (
     COMMA,
     EMPTY,
     GROUPED,
@@ -57,7 +57,7 @@ class Survey:
 
     def unordered_dates(self) -> list[str]:
         """The columns whose every date, such as 01/02/2030, reads both day and month first."""
-        both = {SPELLED[text_dates.DAY_FIRST][-1], SPELLED[text_dates.MONTH_FIRST][-1]}
+        both = {SPELLED[dates.DAY_FIRST][-1], SPELLED[dates.MONTH_FIRST][-1]}
         return [
             n for n, viable in self._viable.items() if both <= {*viable} and EMPTY not in viable
         ]

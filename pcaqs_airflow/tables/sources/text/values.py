@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.tables.retyping import leaf_values
-from pcaqs_airflow.tables.sources import text_dates
+from pcaqs_airflow.tables.sources.text import dates
 
 _MISSING = pa.array(
     [
@@ -173,10 +173,10 @@ TIMES = tuple(
 )
 SPELLED = {
     spelling: [
-        Reading(kind, partial(text_dates.parse_dates, spelling, kind))
+        Reading(kind, partial(dates.parse_dates, spelling, kind))
         for kind in (pa.date32(), pa.timestamp("us"))
     ]
-    for spelling in text_dates.SPELLINGS
+    for spelling in dates.SPELLINGS
 }
 
 

@@ -17,10 +17,10 @@ import pyarrow.compute as pc
 
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.tables.parquet_files import PinnedFile
-from pcaqs_airflow.tables.sources import csv_lines
-from pcaqs_airflow.tables.sources.csv_lines import SEPARATORS
-from pcaqs_airflow.tables.sources.text_files import MalformedError, TextFile, TextReader, renamed
-from pcaqs_airflow.tables.sources.text_values import COMMA, EMPTY, POINT
+from pcaqs_airflow.tables.sources.text import csv_lines
+from pcaqs_airflow.tables.sources.text.csv_lines import SEPARATORS
+from pcaqs_airflow.tables.sources.text.reading import MalformedError, TextFile, TextReader, renamed
+from pcaqs_airflow.tables.sources.text.values import COMMA, EMPTY, POINT
 from pcaqs_airflow.tables.sql import quote
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from typing import Any
 
 from pcaqs_airflow.errors import SettingsError, SourceError
 from pcaqs_airflow.storage import Location
-from pcaqs_airflow.tables.sources.table_formats import refuse_table_formats
+from pcaqs_airflow.tables.sources.folders.table_formats import refuse_table_formats
 
 log = logging.getLogger(__name__)
 

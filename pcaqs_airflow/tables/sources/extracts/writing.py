@@ -16,7 +16,7 @@ from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.storage import Location
 from pcaqs_airflow.tables.parquet import ParquetTable
-from pcaqs_airflow.tables.sources.pinning import pin_files, variable_bytes_per_row
+from pcaqs_airflow.tables.sources.parquet.pinning import pin_files, variable_bytes_per_row
 from pcaqs_airflow.tables.table import as_row_groups, chunk_rows
 
 Rows: TypeAlias = pa.Table | pa.RecordBatch

@@ -13,7 +13,7 @@ from pyarrow import json
 
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.tables.parquet_files import PinnedFile
-from pcaqs_airflow.tables.sources.text_files import MalformedError, TextFile, TextReader, renamed
+from pcaqs_airflow.tables.sources.text.reading import MalformedError, TextFile, TextReader, renamed
 from pcaqs_airflow.tables.sql import quote
 
 ADVICE = "Each line must be one JSON object, and read_options can raise maximum_object_size"

@@ -13,11 +13,11 @@ from pcaqs_airflow.storage import Location
 from pcaqs_airflow.tables.address import optional_import
 from pcaqs_airflow.tables.columns import chosen_columns
 from pcaqs_airflow.tables.parquet import ParquetTable
-from pcaqs_airflow.tables.sources.bounds import Bound
-from pcaqs_airflow.tables.sources.extract import Rows, write_extract
+from pcaqs_airflow.tables.sources.extracts.bounds import Bound
+from pcaqs_airflow.tables.sources.extracts.writing import Rows, write_extract
 
 if TYPE_CHECKING:
-    from pcaqs_airflow.tables.sources.row_filter import RowFilter
+    from pcaqs_airflow.tables.sources.extracts.row_filter import RowFilter
 
 
 class Scan:
@@ -28,7 +28,7 @@ class Scan:
         self._filter: RowFilter | None = None
         if settings.where:
             with optional_import("Filtering with where"):
-                from pcaqs_airflow.tables.sources import row_filter
+                from pcaqs_airflow.tables.sources.extracts import row_filter
             self._filter = row_filter.RowFilter(settings, available)
         needed = {*self._kept, *(self._filter.names if self._filter else ())}
         self.names = [name for name in available if name in needed]

@@ -23,10 +23,10 @@ from pcaqs_airflow.tables.parquet_files import (
     leaf_indices,
     open_parquet,
 )
-from pcaqs_airflow.tables.sources import drift, int96, logical_types
-from pcaqs_airflow.tables.sources.listing import Files
-from pcaqs_airflow.tables.sources.partitions import partition_fields, partition_of
-from pcaqs_airflow.tables.sources.range_index import with_range_index
+from pcaqs_airflow.tables.sources.folders.listing import Files
+from pcaqs_airflow.tables.sources.folders.partitions import partition_fields, partition_of
+from pcaqs_airflow.tables.sources.parquet import int96, logical_types, unifying
+from pcaqs_airflow.tables.sources.parquet.range_index import with_range_index
 from pcaqs_airflow.tables.table import chunk_rows
 
 _PROBED_ROWS = 128
@@ -124,9 +124,9 @@ class Footers:
         files, unit = [footer.file for footer in self.footers], self.int96_unit
         stored = {name for schema in self.schemas.values() for name in schema.names}
         fields = partition_fields(file.partition for file in files)
-        fields += drift.unify(self.schemas, [name for name in names if name in stored])
+        fields += unifying.unify(self.schemas, [name for name in names if name in stored])
         by_name = {field.name: field for field in fields}
-        schema = drift.with_metadata(
+        schema = unifying.with_metadata(
             [by_name[name] for name in names], self.footers[0].schema, settings.weighted
         )
         if len(self.schemas) > 1:
@@ -143,7 +143,7 @@ class Footers:
             [(footer.file, field, wanted[field.name])]
             for footer in self.footers
             for field in footer.schema
-            if field.name in wanted and drift.may_lose(field.type, wanted[field.name])
+            if field.name in wanted and unifying.may_lose(field.type, wanted[field.name])
         ]
         for doubt in self.engine.map(partial(_inexact, reader), doubts, "Comparing types"):
             if doubt:
@@ -154,7 +154,7 @@ class Footers:
                     if field.name in held.names and held.field(field.name).type != field.type
                 }
                 sides = [(str(self.root.at(file.path)), field.type), next(iter(others.items()))]
-                raise drift.disagreement(field.name, dict(sides))
+                raise unifying.disagreement(field.name, dict(sides))
 
     def _variable_bytes_per_row(self, schema: pa.Schema) -> float:
         """A footer understates text that repeats, and the first rows text that comes late."""

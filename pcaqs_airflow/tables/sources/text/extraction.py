@@ -21,15 +21,15 @@ from pcaqs_airflow.tables.address import check_option_names
 from pcaqs_airflow.tables.columns import check_columns
 from pcaqs_airflow.tables.parquet import ParquetTable
 from pcaqs_airflow.tables.parquet_files import FileReader, PinnedFile, conform
-from pcaqs_airflow.tables.sources import csv_files, drift, json_files
-from pcaqs_airflow.tables.sources import text_values as values
-from pcaqs_airflow.tables.sources.csv_files import UNNAMED, CsvFile, RawCsv
-from pcaqs_airflow.tables.sources.listing import Files
-from pcaqs_airflow.tables.sources.partitions import partition_fields
-from pcaqs_airflow.tables.sources.pinning import describe, listed
-from pcaqs_airflow.tables.sources.scan import Scan
-from pcaqs_airflow.tables.sources.text_files import MalformedError, TextFile, TextReader
-from pcaqs_airflow.tables.sources.text_survey import Survey
+from pcaqs_airflow.tables.sources.extracts.scan import Scan
+from pcaqs_airflow.tables.sources.folders.listing import Files
+from pcaqs_airflow.tables.sources.folders.partitions import partition_fields
+from pcaqs_airflow.tables.sources.parquet import unifying
+from pcaqs_airflow.tables.sources.parquet.pinning import describe, listed
+from pcaqs_airflow.tables.sources.text import csv_files, json_files, values
+from pcaqs_airflow.tables.sources.text.csv_files import UNNAMED, CsvFile, RawCsv
+from pcaqs_airflow.tables.sources.text.reading import MalformedError, TextFile, TextReader
+from pcaqs_airflow.tables.sources.text.survey import Survey
 from pcaqs_airflow.tables.systems import duckdb
 
 log = logging.getLogger(__name__)
@@ -148,7 +148,7 @@ class _Extraction:
 
     def run(self, files: Sequence[TextFile], survey_all: bool = False) -> ParquetTable:
         """Without `survey_all` the first rows choose the types, and MisfitError says they erred."""
-        drift.check_related({str(file): list(file.columns) for file in files})
+        unifying.check_related({str(file): list(file.columns) for file in files})
         held = {name: kind for file in files for name, kind in file.columns.items()}
         check_columns("read_options' types", self.types, list(held))
         partitions = {f.name: f for f in partition_fields(t.pinned.partition for t in files)}

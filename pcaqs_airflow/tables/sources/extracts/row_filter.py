@@ -16,8 +16,8 @@ import pyarrow as pa
 from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.tables.columns import check_columns
-from pcaqs_airflow.tables.sources.bounds import Bound, bounds_in
-from pcaqs_airflow.tables.sources.extract import Rows
+from pcaqs_airflow.tables.sources.extracts.bounds import Bound, bounds_in
+from pcaqs_airflow.tables.sources.extracts.writing import Rows
 from pcaqs_airflow.tables.systems import duckdb
 from pcaqs_airflow.tables.systems.stopping import stoppable
 from pcaqs_airflow.tables.table import take_rows

@@ -1,0 +1,1 @@
+"""Filtering any other source, and copying it as Parquet."""

@@ -1,0 +1,1 @@
+"""Parquet files as one table, read in place."""
