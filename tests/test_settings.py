@@ -101,3 +101,7 @@ def test_bad_yaml(tmp_path, text, message):
     (tmp_path / "job.yaml").write_text(text)
     with pytest.raises(SettingsError, match=message):
         load_settings(tmp_path / "job.yaml")
+
+
+def test_a_set_of_names_has_one_order_in_every_process():
+    assert Settings.parse({"exclude": set("hgfedcba")}).exclude == tuple("abcdefgh")

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pcaqs_airflow.errors import GateRefusedError, PcaqsError
-from pcaqs_airflow.provider.watchdog import exit_if_stuck_after
 from pcaqs_airflow.redaction import redact
+from pcaqs_airflow.watchdog import exit_if_stuck_after
 
 if TYPE_CHECKING:
     from pcaqs_airflow.engines import Progress

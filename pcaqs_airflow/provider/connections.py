@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class UnknownConnectionError(SettingsError):
-    """A task retries it, since Airflow gives the same answer while a secrets backend is down."""
+    """Airflow gives the same answer while a secrets backend is down."""
 
 
 class AirflowConnections:

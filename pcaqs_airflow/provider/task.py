@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow.providers.common.compat.sdk import AirflowFailException, AirflowSkipException
+from airflow.providers.common.compat.sdk import AirflowFailException, AirflowSkipException, conf
 from airflow.providers.common.compat.sdk import redact as masked
 from airflow.sdk import BaseOperator
 
 from pcaqs_airflow.errors import PcaqsError
 from pcaqs_airflow.provider.connections import UnknownConnectionError
-from pcaqs_airflow.provider.watchdog import exit_if_stuck_after
 from pcaqs_airflow.redaction import redact
+from pcaqs_airflow.watchdog import exit_if_stuck_after
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -52,10 +52,9 @@ class PcaqsOperator(BaseOperator):
         try:
             with exit_if_stuck_after(stops):
                 return self.work(context)
-        except UnknownConnectionError as error:
-            failure = LookupError(str(error))
         except PcaqsError as error:
-            failure = AirflowFailException(redact(str(error)))
+            may_pass = isinstance(error, UnknownConnectionError) and _has_secrets_backend()
+            failure = (LookupError if may_pass else AirflowFailException)(redact(str(error)))
         except AirflowSkipException:
             raise
         except Exception:
@@ -72,6 +71,11 @@ class PcaqsOperator(BaseOperator):
         """Airflow's SIGTERM handler only calls this, and the work would go on if it returned."""
         if self._working:
             raise SystemExit(128 + signal.SIGTERM)
+
+
+def _has_secrets_backend() -> bool:
+    places = (("secrets", "backend"), ("workers", "secrets_backend"))
+    return any(conf.get(*place, fallback=None) for place in places)
 
 
 @dataclass

@@ -117,6 +117,8 @@ def names(value: Any) -> tuple[str, ...]:
         listed = _literal(value) if value.lstrip().startswith(("[", "(")) else None
         is_list = isinstance(listed, list | tuple)
         value = listed if is_list else [name.strip() for name in value.split(",") if name.strip()]
+    elif isinstance(value, set | frozenset):  # Its own order differs from one process to the next.
+        value = sorted(map(str, value))
     elif isinstance(value, int):
         value = [value]
     if not isinstance(value, Iterable) or isinstance(value, Mapping):

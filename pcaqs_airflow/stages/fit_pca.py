@@ -13,10 +13,14 @@ from pcaqs_airflow.gate.suite_file import suite_entries
 from pcaqs_airflow.sampling.profile import check_usable, log_roles
 from pcaqs_airflow.sampling.survey import survey_table
 from pcaqs_airflow.stages.artifacts import EXTRACT, PIN, REUSED_GRID, SURVEY
-from pcaqs_airflow.stages.guards import check_may_replace, check_source_is_spared
+from pcaqs_airflow.stages.guards import (
+    check_executors_see_workdir,
+    check_fits_one_file,
+    check_may_replace,
+    check_source_is_spared,
+)
 from pcaqs_airflow.stages.job import Job
 from pcaqs_airflow.stages.reuse import earlier_fit
-from pcaqs_airflow.stages.spark_guards import check_executors_see_workdir, check_fits_one_file
 from pcaqs_airflow.tables.sources import open_source
 from pcaqs_airflow.tables.table import row_count
 

@@ -1,7 +1,8 @@
-"""What a job may never write over. The first task checks early, and the last one again."""
+"""What is refused early: writing over the wrong thing, and what would fail late on a cluster."""
 
 from __future__ import annotations
 
+from pcaqs_airflow.engines.spark_limit import check_driver_can_take
 from pcaqs_airflow.errors import DestinationError, SettingsError
 from pcaqs_airflow.redaction import redact
 from pcaqs_airflow.stages.job import Job
@@ -30,3 +31,14 @@ def check_may_replace(job: Job, occupant: Occupant | None) -> None:
             f"destination {redact(job.settings.require('destination'))} holds data that this "
             "product did not write. Choose another, or set overwrite to replace it."
         )
+
+
+def check_executors_see_workdir(job: Job) -> None:
+    """Otherwise this would show only after the first read of the whole source."""
+    if job.settings.engine == "spark" and job.run.location.is_local:
+        list(job.engine.map(str, [[job.run.location]], "Finding the workdir"))
+
+
+def check_fits_one_file(job: Job, rows: float, columns: int) -> None:
+    remedy = "Publish to a Delta or Iceberg table, or take fewer rows."
+    check_driver_can_take(job.settings, rows, columns, "Writing the sample as one file", remedy)

@@ -18,8 +18,8 @@ from pcaqs_airflow.sampling.draw import draw, keep_rows
 from pcaqs_airflow.sampling.profile import check_usable
 from pcaqs_airflow.sampling.stratify import Strata
 from pcaqs_airflow.stages import artifacts
+from pcaqs_airflow.stages.guards import check_fits_one_file
 from pcaqs_airflow.stages.job import Job
-from pcaqs_airflow.stages.spark_guards import check_fits_one_file
 from pcaqs_airflow.stages.staging import write_part
 from pcaqs_airflow.tables.sinks import Stamp
 

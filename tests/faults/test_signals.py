@@ -18,7 +18,7 @@ signals = pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids
 @contextmanager
 def running(source, folder, *options):
     start = (
-        "import signal; from pcaqs_airflow.provider import watchdog; watchdog.GRACE_SECONDS = 3\n"
+        "import signal; from pcaqs_airflow import watchdog; watchdog.GRACE_SECONDS = 3\n"
         # A shell that starts the tests in the background has them ignore Ctrl-C.
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "from pcaqs_airflow.__main__ import start; start()"

@@ -67,7 +67,7 @@ class DagRunner:
         """The test's own connections and configuration go along, from its environment."""
         file = self.home / "dags/under_test.py"
         file.write_text(code)
-        prefixes = ("AIRFLOW_CONN_", "AIRFLOW__PCAQS__")
+        prefixes = ("AIRFLOW_CONN_", "AIRFLOW__PCAQS__", "AIRFLOW__SECRETS__")
         variables = {k: v for k, v in os.environ.items() if k.startswith(prefixes)}
         self.pipe.send((file, dag_id, variables, {"logical_date": logical_date, **arguments}))
         assert self.pipe.poll(600), "The DAG run did not finish."

@@ -56,13 +56,15 @@ def test_an_unknown_connection_fails_with_one_message(airflow, options, s3, monk
     monkeypatch.setenv("AIRFLOW_CONN_AWS_DEFAULT", json.dumps(connection))
     run = airflow.run_group({**options, "workdir": f"s3://laek@{s3.bucket}/runs"})
 
-    assert run.states["fit_pca"] == "failed"
+    assert (run.states["fit_pca"], run.tries["fit_pca"]) == ("failed", 1)
     assert "Airflow has no connection 'laek'" in run.log
     assert "uris.py" not in run.log
     assert not s3.fs.find(s3.bucket)
 
 
-def test_a_task_outlasts_an_outage_of_the_secrets_backend(airflow, options, s3):
+def test_a_task_outlasts_an_outage_of_the_secrets_backend(airflow, options, s3, monkeypatch):
+    backend = "airflow.secrets.environment_variables.EnvironmentVariablesBackend"
+    monkeypatch.setenv("AIRFLOW__SECRETS__BACKEND", backend)
     run = airflow.run(f"""
         from unittest.mock import patch
         from airflow.secrets.environment_variables import EnvironmentVariablesBackend as Backend

@@ -1,4 +1,4 @@
-"""Ends a task that was told to stop, and cannot."""
+"""Ends a task or command that was told to stop, and cannot."""
 
 from __future__ import annotations
 

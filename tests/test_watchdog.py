@@ -6,7 +6,7 @@ import pytest
 
 TASK = """
 import hashlib, signal, time
-from pcaqs_airflow.provider import watchdog
+from pcaqs_airflow import watchdog
 
 def time_out(*_):
     raise TimeoutError
