@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcaqs_airflow.core.jit import kernel
+from pcaqs_airflow.core.products import gram
 
 Array = NDArray[np.float64]
 
@@ -53,8 +54,7 @@ class Moments:
             slab, sums = np.empty((count, min(step, rows - start))), np.empty(count)
             for row, part in enumerate(parts):
                 sums[row] = _deviations(part, 1 / units[row], centres[row], slab[row])
-            d = slab.reshape(*shape, slab.shape[1])
-            dd += d @ d.mT
+            dd += gram(slab) if len(dd) == 1 else np.vecdot(slab, slab).reshape(dd.shape)
             dp += sums.reshape(*shape, 1)
             if len(gapped):
                 gaps = np.array([~np.isfinite(parts[row]) for row in gapped], np.float64)

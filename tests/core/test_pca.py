@@ -12,6 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 from pcaqs_airflow.core.moments import Moments
 from pcaqs_airflow.core.pca import canonical_signs
+from pcaqs_airflow.core.products import gram
 from pcaqs_airflow.engines import ThreadEngine
 from pcaqs_airflow.sampling.survey import survey_table
 from pcaqs_airflow.settings import Settings
@@ -86,3 +87,11 @@ def test_wide_embeddings_get_a_randomised_pca():
 
     exact = PCA(3, svd_solver="full").fit_transform(StandardScaler().fit_transform(rows))
     assert_allclose(found.pilot_scores(3).T, exact, atol=0.01)
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 5, 31, 97])
+@pytest.mark.parametrize(("kind", "tolerance"), [(np.float32, 1e-2), (np.float64, 1e-10)])
+def test_products_match_exact_sums(count, kind, tolerance):
+    rows = np.random.default_rng(count).normal(size=(count, 2500)).astype(kind)
+    exact = np.einsum("ik,jk->ij", rows, rows, dtype=np.longdouble)
+    assert_allclose(gram(rows), exact.astype(float), atol=tolerance)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.fidelity.probes import SLOTS, Probes
 from pcaqs_airflow.core.jit import kernel
+from pcaqs_airflow.core.products import gram
 
 MOST_PRODUCT_DIMENSIONS = 256
 _BLOCK_ROWS = 2048
@@ -64,7 +65,7 @@ def summarise(
         slots[:, block] = probes.projections.slots(points)
         sums += points @ factors[block]
         if products.size:
-            products += (points if weights is None else points * factors[block]) @ points.T
+            products += gram(points) if weights is None else points * factors[block] @ points.T
     slot_counts = np.zeros((len(slots), SLOTS))
     _tally(slots, given, slot_counts)
     weight = float(len(features) if weights is None else given.sum())
