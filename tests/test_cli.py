@@ -148,8 +148,13 @@ def test_the_real_command_validates_in_a_second_process(tmp_path, limit, code, s
     assert json.loads(manifest.read_text())["options"]["where"] == "***"
 
 
-def test_the_second_process_reaches_a_workdir_through_a_connection(s3):
-    line = f"-m pcaqs_airflow run source.parquet out.parquet --rate 0.1 --workdir {s3.url}/work"
+def test_the_second_process_can_use_the_libraries_that_it_put_off(s3):
+    halves = {"bins": [-9, 0, 9], "weights": [0.5, 0.5]}
+    arguments = {"column": "x", "partition_object": halves, "threshold": 0.1}
+    needs_scipy = {"type": "expect_column_kl_divergence_to_be_less_than", "kwargs": arguments}
+    Path("suite.json").write_text(json.dumps([needs_scipy]))
+    line = "-m pcaqs_airflow run source.parquet out.parquet --rate 0.1 --suite suite.json"
+    line += f" --workdir {s3.url}/work"
     command = [sys.executable, "-X", "importtime", *line.split()]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "great_expectations.checkpoint" not in result.stderr

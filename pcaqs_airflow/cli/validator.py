@@ -17,6 +17,7 @@ from threading import Thread
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pcaqs_airflow.cli.interpreter import release_memory, tune
+from pcaqs_airflow.cli.lean_import import lean_imports
 from pcaqs_airflow.cli.terminal import log_to_standard_error
 from pcaqs_airflow.errors import PcaqsError
 from pcaqs_airflow.provider.connections import AirflowConnections
@@ -24,8 +25,6 @@ from pcaqs_airflow.settings import Settings
 
 if TYPE_CHECKING:
     from pcaqs_airflow.stages import Job, StageRunner
-
-_OTHER_BACK_ENDS = ("azure", "boto3", "botocore", "google", "pyspark", "snowflake", "sqlalchemy")
 
 Request = tuple[Settings, str, bool]
 """The job's settings, the run's name, and whether to be quiet."""
@@ -86,12 +85,8 @@ def serve() -> NoReturn:
 
 
 def _get_ready() -> None:
-    # Great Expectations imports every back end that is installed, and the gate uses only pandas.
-    hidden = [name for name in _OTHER_BACK_ENDS if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    import_module("pcaqs_airflow.stages.validate")
-    for name in hidden:  # Connections and stores may need them.
-        del sys.modules[name]
+    with lean_imports():
+        import_module("pcaqs_airflow.stages.validate")
     import_module("pcaqs_airflow.gate.page")
     import_module("pcaqs_airflow.core.scaling").warm_up()
 
