@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from pcaqs_airflow.provider.task_group import DownsampleTaskGroup
     from pcaqs_airflow.settings.files import load_settings
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["DownsampleTaskGroup", "compare", "load_settings", "run", "sample", "write_reference"]
 
 _HOMES = {"DownsampleTaskGroup": "provider.task_group", "load_settings": "settings.files"}
