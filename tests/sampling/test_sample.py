@@ -16,6 +16,14 @@ from tests.samples import mixed_table
 SELECTIONS = [{}, {"selection": "random"}, {"selection": "random", "key": "id"}]
 
 
+@pytest.mark.parametrize("values", [np.arange(9), list("abc")])
+def test_rows_that_tie_are_drawn_evenly_along_the_table(values):
+    frame = pd.DataFrame({"x": np.random.default_rng(0).choice(values, 5000)})
+    for seed in range(4):
+        tenths = np.bincount(sample(frame, rate=0.1, seed=seed).index // 500, minlength=10)
+        assert stats.chisquare(tenths).pvalue > 0.001
+
+
 def test_pandas_keeps_its_index_types_and_odd_columns():
     frame = mixed_table(500).to_pandas().set_index("note")
     frame[7] = [1, "a", None, 2.5, (1, 2)] * 100
@@ -53,7 +61,7 @@ def test_arrow_values_and_types_are_the_sources():
     kept = sample(table, rate=0.2)
     assert kept.equals(table.take(kept["id"]))
     assert sample(table.to_batches()[0], rate=0.2).equals(kept.to_batches()[0])
-    assert kept["big"].null_count == kept["flag"].null_count == 20
+    assert {kept["big"].null_count, kept["flag"].null_count} <= {19, 20, 21}
 
 
 @pytest.mark.parametrize("options", SELECTIONS)

@@ -46,7 +46,9 @@ def split_by_swaps(
     for start in range(0, len(rows), search.block):
         stop = min(start + search.block, len(rows))
         count, quota = stop - start, stop * size // len(rows) - start * size // len(rows)
-        block = encoded.take(rows[start:stop])
+        # Ties go to the later row of a block, which must say nothing of its place in the table.
+        places = start + rng.permutation(count)
+        block = encoded.take(rows[places])
         likeness = buffer[: count**2].reshape(count, count)
         recent = slice(max(0, start - search.lookback), start)
         others = encoded.points.take(rows[recent], axis=0)
@@ -61,7 +63,7 @@ def split_by_swaps(
                 excess += nearby_excess(block, others, marked[recent] - share, weights)
             noise = rng.standard_exponential(2 * count, np.float32)
             _anneal(likeness, excess, chosen, temperatures, noise)
-        marked[start:stop] = chosen
+        marked[places] = chosen
         if stop < len(rows):
             ledger.add(block, chosen - share)
     return marked

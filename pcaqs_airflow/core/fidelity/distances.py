@@ -92,8 +92,8 @@ def calibrate(features: Array, source: Array, probes: Probes, draw: Draw) -> Dis
     left_out = 1 - draw.probabilities
     giants = np.square(draw.giants).sum() * (1 / draw.fraction - 1)
     partial = (draw.thinning * left_out[draw.units]) @ seen_errors
-    variance = ((pulls * left_out) @ unit_errors - partial) / seen
-    variance = max(variance, draw.least_variance * left_out.min())
+    variance = float((pulls * left_out) @ unit_errors - partial) / seen
+    variance = max(variance, draw.least_variance * float(left_out.min()))
     # On average a giant's rows are as alike as those of other entities. For the limit, all alike.
     alike = min(variance / max(float((pulls * left_out) @ draw.sizes**2), 1e-300), 1)
     random = row_error * (variance + alike * giants)
