@@ -10,3 +10,10 @@ rate: 0.05
 key: payment_id
 selection: random
 reuse: true
+
+# A new file that lacks a feature would otherwise reach the model as nulls.
+suite:
+  - {type: expect_column_values_to_not_be_null, kwargs: {column: amount}}
+  - {type: expect_column_values_to_not_be_null, kwargs: {column: velocity}}
+  - {type: expect_column_values_to_not_be_null, kwargs: {column: distance}}
+  - {type: expect_column_values_to_not_be_null, kwargs: {column: account_age}}

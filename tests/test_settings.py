@@ -1,5 +1,6 @@
 from datetime import UTC, date, datetime
 
+import pandas as pd
 import pytest
 
 from pcaqs_airflow import load_settings
@@ -105,3 +106,8 @@ def test_bad_yaml(tmp_path, text, message):
 
 def test_a_set_of_names_has_one_order_in_every_process():
     assert Settings.parse({"exclude": set("hgfedcba")}).exclude == tuple("abcdefgh")
+
+
+def test_a_table_given_as_a_location_is_not_shown():
+    with pytest.raises(SettingsError, match=r"^source is not valid: it must be a path"):
+        Settings.parse({"source": pd.DataFrame({"email": ["ann@example.com"]})})

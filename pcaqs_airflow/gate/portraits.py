@@ -47,7 +47,7 @@ def column_reports(
     columns = reference.encoding.columns
     return [
         _column_report(examination, index, columns[index], schema, kl, strains[index])
-        for index in np.argsort(-strains, kind="stable")
+        for index in np.argsort(-strains, kind="stable").tolist()
     ]
 
 

@@ -121,7 +121,8 @@ class Drift:
     """This source against that of the published run.
 
     Attributes:
-        status: "compared", "first" (nothing is published) or "unavailable" (its files are gone).
+        status: "compared", "first" (nothing is published) or "unavailable" (its files are gone,
+            or it is newer).
         summary: The outcome in a sentence.
         retyped: Column name to "old type -> new type".
         columns: The columns that both have, most changed first.
@@ -200,6 +201,7 @@ class Report:
         if self.metrics:
             lines.append("")
             lines.extend("{:<12}{:>10}{:>10}{:>10}{:>8}  {}".format(*r).rstrip() for r in table)
+            lines.append("A named column is the worst one, and the gain pools all the columns.")
         sentences = [self.drift.summary, *self.notes] if self.drift else self.notes
         return "\n".join([*lines, "", *sentences]).rstrip()
 

@@ -30,7 +30,13 @@ def schema_problems(source: pa.Schema, sample: pa.Schema, exact: bool) -> list[s
 
 def conform(data: pa.Table, source: pa.Schema) -> pa.Table:
     """The source's columns of `data`, in types that encode as the source's do."""
-    return pa.table({field.name: _conformed(data[field.name], field) for field in source})
+    columns = {}
+    for field in source:
+        try:
+            columns[field.name] = _conformed(data[field.name], field)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError):
+            raise MistypedError(_mistyped(field, data[field.name].type)) from None
+    return pa.table(columns)
 
 
 def _mistyped(field: pa.Field, found: pa.DataType) -> str:

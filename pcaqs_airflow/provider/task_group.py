@@ -46,6 +46,10 @@ class DownsampleTaskGroup(TaskGroup):
         task_arguments: Mapping[str, Mapping[str, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
+        if "task_id" in kwargs:
+            raise SettingsError(
+                f"A task group has no task_id. Write group_id={kwargs['task_id']!r}."
+            )
         for_group = {name: kwargs.pop(name) for name in _GROUP_ARGUMENTS & kwargs.keys()}
         super().__init__(group_id=group_id, **for_group)
         defaults = {**self.dag.default_args, **self.default_args}

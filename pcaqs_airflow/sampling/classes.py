@@ -20,6 +20,11 @@ from pcaqs_airflow.tables.table import take_rows
 
 MOST_CLASSES = 100_000
 
+_NO_SUCH_CLASS = (
+    "Spell it as the source does, with booleans as true and false. For a class that is sometimes "
+    "absent, use min_per_class."
+)
+
 
 @dataclass(frozen=True)
 class Classes:
@@ -116,7 +121,7 @@ def _named_rates(classes: Classes, rates: Mapping[str, float]) -> dict[int, floa
         if len(matches) != 1:
             close = difflib.get_close_matches(name, classes.labels, n=1)
             found = "several classes" if matches else "no class"
-            remedy = "Recode them." if matches else "Correct or remove it."
+            remedy = "Recode them." if matches else _NO_SUCH_CLASS
             hint = f" Did you mean {close[0]!r}?" if close and not matches else ""
             raise SettingsError(
                 f"class_rates names {name!r}, which matches {found} of "

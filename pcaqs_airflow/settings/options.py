@@ -38,7 +38,8 @@ class Option:
         try:
             return self.parse(value)
         except ValueError as error:
-            shown = name if self.private else redact(f"{name}={value!r}")
+            is_table = hasattr(value, "shape")  # Its text would show its rows.
+            shown = name if self.private or is_table else redact(f"{name}={value!r}")
             raise SettingsError(f"{shown} is not valid: it must be {error}.") from None
 
 

@@ -43,7 +43,8 @@ def locate(uri: str, connections: Connections) -> Location:
     except SettingsError:
         raise
     except (ImportError, ValueError) as error:
-        if scheme in S3_SCHEMES and isinstance(error, ImportError):
+        is_missing = isinstance(error, ImportError) or "No filesystem registered" in str(error)
+        if scheme in S3_SCHEMES and is_missing:
             raise MissingExtraError("S3", "s3") from None
         raise SettingsError(f"Cannot open {uri}: {error}") from None
     path = fs._strip_protocol(f"{scheme}://{bucket}{slash}{key}").rstrip("/")

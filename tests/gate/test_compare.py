@@ -271,3 +271,9 @@ def test_the_report_says_when_wild_rows_are_beyond_the_distances():
     source = VALUES.mask(SOURCE.id < 3, VALUES * 1e6, axis=0)
     assert "About 3 of the source's rows" in compare(source, draw(source)).notes[-1]
     assert not any("very far" in note for note in compare(SOURCE, draw()).notes)
+
+
+def test_dates_that_cannot_be_read_name_their_column():
+    source = pd.DataFrame({"x": np.arange(200.0), "day": pd.date_range("2030-01-01", periods=200)})
+    spelled = source[::4].assign(day=source["day"].dt.strftime("%d/%m/%Y"))
+    assert "Column 'day' is" in compare(source, spelled).reasons[0]

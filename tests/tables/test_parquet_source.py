@@ -106,6 +106,14 @@ def test_disagreement_names_both_files_and_the_column(bench, tmp_path, one, othe
     assert len(bench.read(tmp_path, exclude="odd")) == 2
 
 
+def test_a_name_in_another_letter_case_is_not_a_new_column(bench, tmp_path):
+    write(tmp_path / "a.parquet", {"id": [1], "amount": [1.5]})
+    write(tmp_path / "b.parquet", {"id": [2], "Amount": [2.5]})
+    with pytest.raises(SourceError, match=r"a\.parquet has a column 'amount'.*b\.parquet"):
+        bench.pin(str(tmp_path))
+    assert bench.read(str(tmp_path), exclude="Amount")["amount"].to_pylist() == [1.5, None]
+
+
 def test_bad_input_is_named(bench, tmp_path):
     with pytest.raises(SourceError, match="no data file"):
         bench.pin(tmp_path / "missing")

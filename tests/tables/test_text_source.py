@@ -221,10 +221,36 @@ def test_rows_are_never_taken_for_a_title(read):
 @pytest.mark.parametrize("last", ["Total,,6", ",Grand total:,6\n,,\n", "Exported today,,"])
 def test_a_closing_total_or_note_must_be_settled(read, last):
     text = f"id,name,fare\n1,Ann,1\n2,Bo,2\n3,Cy,3\n{last}\n"
-    with pytest.raises(SourceError, match=r"last row.*skip_footer"):
+    with pytest.raises(SourceError, match=r"total or a note.*skip_footer"):
         read(text)
     assert read(text, skip_footer=1) == read(text.replace(last, ""))
     assert len(read(text, skip_footer=0)["id"]) == 4
+
+
+SALES = "shop,day,amount,units\n" + "".join(f"s{i},Mon,{i}.5,{i % 7}\n" for i in range(30))
+
+
+@pytest.mark.parametrize(
+    "footer",
+    ["Total,,450,85\n,,,\nSource: ERP,,,\n", "All,,450,85\n", ",,450,\n", "Source: ERP,,,\n"],
+)
+def test_the_error_counts_the_rows_of_a_footer(read, footer):
+    rows = len(footer.splitlines()) - footer.count("\n,,,\n")
+    with pytest.raises(SourceError, match=f'"skip_footer": {rows}}}. If'):
+        read(SALES + footer)
+    assert read(SALES + footer, skip_footer=rows) == read(SALES)
+
+
+@pytest.mark.parametrize("last", [",Mon,450,1", ",,3.5,", "s30,,,", "New shop,Tue,,"])
+def test_a_last_row_with_gaps_is_data(read, last):
+    assert len(read(f"{SALES}{last}\n")["shop"]) == 31
+
+
+def test_a_title_of_two_cells(read):
+    title = "Report:,Sales,,\nDate:,2030-01-01,,\n"
+    assert read(f"{title},,,\n{SALES}") == read(SALES)
+    with pytest.raises(SourceError, match='"skip": 2'):
+        read(title + SALES)
 
 
 def test_a_total_is_seen_in_an_excluded_column(bench, tmp_path):

@@ -16,7 +16,8 @@ _SCHEMA_COPIES = (b"org.apache.spark.sql.parquet.row.metadata", b"parquet.avro.s
 _PANDAS = b"pandas"
 
 
-def check_related(columns: Mapping[str, Sequence[str]]) -> None:
+def check_related(columns: Mapping[str, Sequence[str]], wanted: Sequence[str]) -> None:
+    """`columns` has each file's names, and `wanted` those that will be read."""
     first_path, first = next(iter(columns.items()))
     for path, names in columns.items():
         if path != first_path and set(first).isdisjoint(names):
@@ -24,11 +25,21 @@ def check_related(columns: Mapping[str, Sequence[str]]) -> None:
                 f"{first_path} and {path} have no column in common, so they are not one table. "
                 "Choose the files with a glob."
             )
+    spellings: dict[str, str] = {}
+    for name in wanted:
+        other = spellings.setdefault(name.casefold(), name)
+        if other != name and not any(name in held and other in held for held in columns.values()):
+            one, two = ([path for path in columns if n in columns[path]] for n in (other, name))
+            if one and two:
+                raise SourceError(
+                    f"{one[0]} has a column {other!r}, and {two[0]} has {name!r}. They would "
+                    "become two half-empty columns. Spell them alike, or exclude one."
+                )
 
 
 def unify(schemas: Mapping[str, pa.Schema], names: Sequence[str]) -> list[pa.Field]:
     """The fields `names`, wide enough for every file. `schemas` has one file of each schema."""
-    check_related({path: schema.names for path, schema in schemas.items()})
+    check_related({path: schema.names for path, schema in schemas.items()}, names)
     by_name = {path: {field.name: field for field in schema} for path, schema in schemas.items()}
     unified = []
     for name in names:

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.tables.parquet_files import PinnedFile
 from pcaqs_airflow.tables.sources.text import csv_lines
+from pcaqs_airflow.tables.sources.text.csv_footer import find_footer
 from pcaqs_airflow.tables.sources.text.csv_lines import SEPARATORS
 from pcaqs_airflow.tables.sources.text.reading import MalformedError, TextFile, TextReader, renamed
 from pcaqs_airflow.tables.sources.text.values import COMMA, EMPTY, POINT
@@ -27,12 +27,11 @@ log = logging.getLogger(__name__)
 
 ADVICE = (
     "read_options can set delim, quote, escape, skip, skip_footer, comment, null_padding, "
-    "max_line_size and encoding (latin-1 or utf-16)"
+    "max_line_size and encoding (latin-1 or utf-16). Save a file in any other encoding, such as "
+    "Windows-1252, again as UTF-8"
 )
 UNNAMED = re.compile(r"column\d+")
 _FIRST_LINES = 20
-_TOTAL = re.compile(r"(?i)(grand |sub-?)?(totals?|totaal|totale|sum|summe|gesamt\w*) ?:?")
-_NUMBER_OR_DATE = r"^ *[-+.]?\d[-\d.,:/ TZ]*$"
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class CsvFile(TextFile):
             last = [*last[-1:], batch]
             yield batch
         if last and others and "skip_footer" not in self.given:
-            self._check_last_row(pa.Table.from_batches(last), wanted)
+            self._check_last_rows(pa.Table.from_batches(last), wanted)
 
     def check_first_row(self, rows: pa.Table) -> None:
         """A row of words above columns of numbers is a second header."""
@@ -74,27 +73,13 @@ class CsvFile(TextFile):
                 'If it is data, set {"header": true}.'
             )
 
-    def _check_last_row(self, rows: pa.Table, wanted: set[str]) -> None:
-        """A row that begins with the only `Total`, or with words below numbers, may be no data."""
-        name = next((name for name in rows.schema.names if rows[name][-1].is_valid), None)
-        if len(rows) < 3 or name is None or rows[name].type != pa.string():
-            return
-        values = rows[name].combine_chunks()
-        above, label = values[:-1], values[-1].as_py().strip()
-        if _TOTAL.fullmatch(label):
-            is_footer = values[-1].as_py() not in above.to_pylist()
-        else:
-            is_footer = (
-                name == rows.schema.names[0]
-                and label[:1].isalpha()
-                and not POINT.fits(values[-1:])
-                and pc.all(pc.match_substring_regex(above, _NUMBER_OR_DATE)).as_py()
-            )
-        if is_footer:
+    def _check_last_rows(self, rows: pa.Table, wanted: set[str]) -> None:
+        if footer := find_footer(rows):
+            label = repr(footer.label[:40]) if footer.column in wanted else "words"
             raise SourceError(
-                f"The last row of {self} seems to be a total or a note: it has "
-                f"{repr(label[:40]) if name in wanted else 'words'} in column {name!r}. To drop "
-                'it, set read_options to {"skip_footer": 1}. If it is data, set {"skip_footer": 0}.'
+                f"{self} seems to end in a total or a note, which has {label} in column "
+                f'{footer.column!r}. To drop it, set read_options to {{"skip_footer": '
+                f'{footer.rows}}}. If it is data, set {{"skip_footer": 0}}.'
             )
 
 
@@ -187,10 +172,14 @@ class RawCsv:
         """Spreadsheets pad the lines of a title to the table's width, so they pass for a header."""
         names = [column["name"] for column in found["Columns"]]
         named = [name for name in names if not UNNAMED.fullmatch(name)]
-        if len(named) > 1 or len(names) < 3 or {"skip", "header", "names"} & set(self.given):
+        if len(named) > 2 or len(names) < 3 or {"skip", "header", "names"} & set(self.given):
             return 0
         rows = [_masked(line).split(found["Delimiter"]) for line in lines]
-        titles = next((place for place, fields in enumerate(rows) if any(fields[1:])), 0)
+        # In a wider table a title may have two cells, such as a label and a date.
+        most = 2 if len(named) == 2 else 1
+        titles = next((place for place, fields in enumerate(rows) if any(fields[most:])), 0)
+        if most == 2 and (len(names) < 4 or not all(map(_is_name, rows[titles][:4]))):
+            return 0
         return titles if titles > found["SkipRows"] else 0
 
     def _check_rows(self, found: Mapping[str, Any], names: list[str], lines: list[str]) -> None:
@@ -205,7 +194,9 @@ class RawCsv:
         if not (skipped := found["SkipRows"]) or "skip" in self.given:
             return
         above = [_masked(line).split(found["Delimiter"]) for line in lines[:skipped]]
-        drops_rows = any(len(fields) == len(names) and all(fields[:2]) for fields in above)
+        is_set_apart = not any(above[-1])
+        filled = 3 if is_set_apart else 2
+        drops_rows = any(len(fields) == len(names) and all(fields[:filled]) for fields in above)
         if drops_rows or not found["HasHeader"] or _look_like_numbers(names):
             raise MalformedError(
                 f"The first {skipped} lines of {self} have other fields than the rest. Mend the "
@@ -230,6 +221,10 @@ class RawCsv:
 def _masked(line: str) -> str:
     """With a letter in place of each quoted value."""
     return re.sub('"[^"]*"', "q", line)
+
+
+def _is_name(field: str) -> bool:
+    return field.strip()[:1].isalpha()
 
 
 def _has_spaced_commas(found: Mapping[str, Any], lines: list[str]) -> bool:

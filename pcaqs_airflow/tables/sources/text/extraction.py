@@ -148,11 +148,11 @@ class _Extraction:
 
     def run(self, files: Sequence[TextFile], survey_all: bool = False) -> ParquetTable:
         """Without `survey_all` the first rows choose the types, and MisfitError says they erred."""
-        unifying.check_related({str(file): list(file.columns) for file in files})
         held = {name: kind for file in files for name, kind in file.columns.items()}
         check_columns("read_options' types", self.types, list(held))
         partitions = {f.name: f for f in partition_fields(t.pinned.partition for t in files)}
         scan = Scan(list({**held, **partitions}), self.settings)
+        unifying.check_related({str(file): list(file.columns) for file in files}, scan.names)
         arrow = {kind: files[0].reader.arrow_type(kind) for kind in set(held.values())}
         raw = pa.schema(
             [pa.field(n, arrow[held[n]]) if n in held else partitions[n] for n in scan.names]

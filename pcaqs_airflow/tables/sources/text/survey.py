@@ -93,10 +93,12 @@ def _warn_if_meant_otherwise(name: str, values: pa.Array) -> None:
         return bool(pc.mean(pc.match_substring_regex(filled, pattern)).as_py() >= _MOSTLY)
 
     odd = filled.filter(pc.invert(pc.match_substring_regex(filled, f"^{_DIGITS}$")))
-    if is_mostly(r"^\d{1,4}[-/. ](\d\d?|\pL{3,9})[-/. ]\d{2,4}\b"):
+    if is_mostly(rf"^(\p{{Sc}} ?{_DIGITS}|{_DIGITS} ?[%\p{{Sc}}])$"):
+        log.warning("Column %r stays text, since it has currency or percent signs.", name)
+    elif is_mostly(r"^\d{1,4}[-/. ](\d\d?|\pL{3,9})[-/. ]\d{2,4}\b"):
         log.warning(
-            "Column %r stays text, since its dates have no one clear spelling. Set types and "
-            "dateformat or timestampformat in read_options.",
+            "Column %r stays text, since its dates or times have no one clear spelling. Set "
+            "types and dateformat or timestampformat in read_options.",
             name,
         )
     elif len(odd) and is_mostly(rf"^[(\p{{Sc}} ]*{_DIGITS}[-)%\p{{Sc}} ]*$"):
