@@ -81,6 +81,31 @@ def test_rollback_steps_back_and_still_turns_backfills_away(week):
     assert week.run(7)["published"]
 
 
+def test_rollback_never_returns_to_a_sample_that_was_rolled_back(week):
+    week.run(1)
+    week.run(2)
+    week.command("rollback", week.destination)
+    assert week.run(3)["replaced"] == "job/day1"
+    assert week.command("rollback", week.destination)["run"] == "day1"
+
+
+def test_refusals_do_not_crowd_out_the_publication_before(week):
+    week.run(1)
+    week.refuse(2)
+    week.refuse(3)
+    week.refuse(4)
+    week.run(5)
+    assert week.command("prune", "--keep", 2)["deleted"] == ["job/day2"]
+    assert week.command("rollback", week.destination)["run"] == "day1"
+
+
+def test_a_late_backfill_of_fewer_rows_is_skipped_and_not_refused(week):
+    week.run(6)
+    assert not week.run(2, where="id < 100")["published"]
+    with pytest.raises(GateRefusedError, match="under half"):
+        week.run(7, where="id < 100")
+
+
 def test_rollback_restores_a_deleted_destination(week):
     week.run(1)
     week.run(3)

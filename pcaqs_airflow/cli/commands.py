@@ -133,7 +133,7 @@ def rollback(run_id: str | None, as_json: bool, quiet: bool, **given: Any) -> No
     type=click.IntRange(min=0),
     default=KEEP_RUNS,
     show_default=True,
-    help="How many of each job's newest finished runs to keep.",
+    help="How many of each job's newest publications to keep, and of its other finished runs.",
 )
 @click.option(
     "--idle-hours",

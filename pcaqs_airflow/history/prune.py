@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -40,22 +41,24 @@ def prune(
     job: str | None = None,
     dry_run: bool = False,
 ) -> Pruned:
-    """Keep each job's published run, its runs in progress, and its `keep` newest others.
+    """Keep each job's published run, its runs in progress, and its `keep` newest of the rest.
 
+    Publications are counted apart from other runs, so that failures never crowd out a rollback.
     An unfinished run is taken to be in progress until no stage has begun for `idle_hours`.
     """
     runs, pruned = list_runs(workdir, job), Pruned()
     cutoff = datetime.now(UTC) - timedelta(hours=idle_hours)
     for name in dict.fromkeys(run.job for run in runs):
         own_runs = [run for run in runs if run.job == name]
-        published, room = _published_runs(workdir, own_runs, connections), keep
+        published, seen = _published_runs(workdir, own_runs, connections), Counter[bool]()
         for run in own_runs:
             if run.status == "unfinished" and run.touched_at > cutoff:
                 continue
             if run.folder.marker() != run.marker:  # It was cleared a moment ago.
                 continue
             extract = run.folder.shelf(STAGES[0]).folder / EXTRACT
-            if room <= 0 and run.folder.name not in published:
+            seen[was_published := run.status == "published"] += 1
+            if seen[was_published] > keep and run.folder.name not in published:
                 pruned.deleted.append(run.folder.name)
                 if not dry_run:
                     _delete(run)
@@ -63,7 +66,6 @@ def prune(
                 pruned.extracts_removed.append(run.folder.name)
                 if not dry_run:
                     extract.remove()
-            room -= 1
     if workdir.is_local and not dry_run:
         _remove_half_written_notes(workdir, job, cutoff)
     pruned.kept = len(runs) - len(pruned.deleted)

@@ -21,7 +21,7 @@ from pcaqs_airflow.tables.sinks import Occupant, StagedSample, Stamp, destinatio
 
 
 def rollback(settings: Settings, run_id: str | None, connections: Connections) -> dict[str, Any]:
-    """Restore the run `run_id`, or else the newest published one before the present one.
+    """Restore the run `run_id`, or else the one that the present sample replaced.
 
     A destination that was deleted gets its last publication back. The destination keeps its
     `as_of`, so a backfill that was too late stays too late.
@@ -83,12 +83,15 @@ def _named(runs: list[Run], run_id: str) -> Run:
 
 
 def _previous(runs: list[Run], present: str, destination: str) -> Run:
+    """The run that `present` replaced or, where that is not on record, the next older one."""
     names = [run.folder.name for run in runs]
     if present in names:
-        place = names.index(present)
-        here = runs[place].facts.get("destination")
-        for run in runs[place + 1 :]:
-            if run.status == "published" and here in (None, run.facts["destination"]):
+        facts = runs[place := names.index(present)].facts
+        older = [run for run in runs[place + 1 :] if run.status == "published"]
+        if replaced := facts.get("replaced"):
+            older = [run for run in runs if run.folder.name == replaced and run.facts.get("passed")]
+        for run in older:
+            if replaced or facts.get("destination") in (None, run.facts["destination"]):
                 return run
     raise SettingsError(
         f"The workdir has no earlier publication to {destination}. "

@@ -61,7 +61,9 @@ class Run:
 
     @property
     def as_of(self) -> datetime:
-        return datetime.fromisoformat(self.facts.get("as_of", self.marker.touched_at))
+        """Until a stage has finished, only the time of its last attempt is known."""
+        given = self.manifests[STAGES[0]].options.get("as_of") if self.manifests else None
+        return datetime.fromisoformat(self.facts.get("as_of") or given or self.marker.touched_at)
 
     @property
     def status(self) -> str:

@@ -25,7 +25,7 @@ class PruneRunsOperator(PcaqsOperator):
         workdir: Default: `[pcaqs] workdir` in Airflow's configuration.
         job: The id of a DownsampleTaskGroup, or of a FitPCAOperator, in this DAG.
             Default: every job in the workdir.
-        keep: How many of each job's newest finished runs to keep.
+        keep: How many of each job's newest publications to keep, and of its other finished runs.
         idle_hours: How long an unfinished run counts as in progress.
     """
 

@@ -1,12 +1,14 @@
-"""What is refused early: writing over the wrong thing, and what would fail late on a cluster."""
+"""What a job may not write over, and what would fail late on a cluster."""
 
 from __future__ import annotations
+
+from datetime import UTC, datetime, timedelta
 
 from pcaqs_airflow.engines.spark_limit import check_driver_can_take
 from pcaqs_airflow.errors import DestinationError, SettingsError
 from pcaqs_airflow.redaction import redact
 from pcaqs_airflow.stages.job import Job
-from pcaqs_airflow.tables.sinks import Occupant
+from pcaqs_airflow.tables.sinks import Occupant, Stamp
 from pcaqs_airflow.tables.sources import Source
 
 
@@ -31,6 +33,16 @@ def check_may_replace(job: Job, occupant: Occupant | None) -> None:
             f"destination {redact(job.settings.require('destination'))} holds data that this "
             "product did not write. Choose another, or set overwrite to replace it."
         )
+
+
+def is_superseded(job: Job, own: Stamp, held: Stamp) -> bool:
+    """Whether the sample `own` must leave the published one in place."""
+    return held.moment > own.moment and not (job.settings.overwrite and is_postdated(held, own))
+
+
+def is_postdated(held: Stamp, own: Stamp) -> bool:
+    """Whether only the held sample is dated further ahead than clocks and time zones explain."""
+    return own.moment <= datetime.now(UTC) + timedelta(days=1) < held.moment
 
 
 def check_executors_see_workdir(job: Job) -> None:

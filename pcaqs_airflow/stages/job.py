@@ -18,7 +18,7 @@ from pcaqs_airflow.redaction import redact
 from pcaqs_airflow.settings import HIDDEN, OPTIONS, STAGES, Settings
 from pcaqs_airflow.settings.uses import default_workdir
 from pcaqs_airflow.storage import Connections, locate
-from pcaqs_airflow.tables.sinks import Sink, open_sink
+from pcaqs_airflow.tables.sinks import Sink, Stamp, open_sink
 
 T = TypeVar("T")
 
@@ -78,12 +78,14 @@ class Job:
     def sink(self) -> Sink:
         return open_sink(self.settings, self.connections)
 
-    def published_run(self) -> RunFolder | None:
-        """The run whose sample the destination holds, if the job names a destination."""
+    def published_stamp(self) -> Stamp | None:
+        """That of the sample which the destination holds, if the job names a destination."""
         occupant = self.sink.occupant() if self.settings.destination else None
-        return (
-            RunFolder(self.run.workdir, occupant.stamp.run) if occupant and occupant.stamp else None
-        )
+        return occupant.stamp if occupant else None
+
+    def published_run(self) -> RunFolder | None:
+        stamp = self.published_stamp()
+        return RunFolder(self.run.workdir, stamp.run) if stamp else None
 
     def begin(self, stage: str) -> StageAttempt:
         """Check that every earlier stage has finished and still holds, then start `stage`."""

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from pcaqs_airflow.errors import GateRefusedError
 from pcaqs_airflow.stages.artifacts import EXTRACT, load_staged
-from pcaqs_airflow.stages.guards import check_may_replace, check_source_is_spared
+from pcaqs_airflow.stages.guards import (
+    check_may_replace,
+    check_source_is_spared,
+    is_postdated,
+    is_superseded,
+)
 from pcaqs_airflow.stages.job import Job
 from pcaqs_airflow.tables.sinks import Occupant, StagedSample, Stamp, destination_name
 from pcaqs_airflow.tables.sources import open_source
@@ -30,20 +34,20 @@ def publish(job: Job) -> dict[str, Any]:
 
     staged = load_staged(job.run, attempt.earlier["sample"])
     job.sink.check(staged.schema)
-    newer: list[Stamp] = []
+    own = staged.stamp
+    held: Stamp | None = None
 
     def should_write(occupant: Occupant | None) -> bool:
+        nonlocal held
         check_may_replace(job, occupant)
         held = occupant.stamp if occupant else None
-        forced = held and job.settings.overwrite and _is_postdated(held, staged.stamp)
-        if held and held.moment > staged.stamp.moment and not forced:
-            newer.append(held)
-        return not newer and held != staged.stamp
+        return held != own and not (held and is_superseded(job, own, held))
 
     job.sink.publish(staged, should_write)
+    newer = held if held and is_superseded(job, own, held) else None
     if newer:
-        log.warning("Not published: %s holds a newer sample, as of %s", destination, newer[0].as_of)
-        if _is_postdated(newer[0], staged.stamp):
+        log.warning("Not published: %s holds a newer sample, as of %s", destination, newer.as_of)
+        if is_postdated(newer, own):
             log.warning("That time is in the future. If it was a mistake, run once with overwrite.")
     else:
         job.run.record_publication(destination)
@@ -52,16 +56,12 @@ def publish(job: Job) -> dict[str, Any]:
     facts = {
         "published": not newer,
         "destination": destination,
-        "as_of": staged.stamp.as_of,
+        "as_of": own.as_of,
+        "replaced": held.run if held and not newer and held.run != own.run else None,
         "sha256": _checksum(staged),
         **{name: verdict.facts[name] for name in ("rows", "source_rows", "metrics", "report")},
     }
     return attempt.finish(facts, [])
-
-
-def _is_postdated(held: Stamp, own: Stamp) -> bool:
-    """Whether only the held sample is dated further ahead than clocks and time zones explain."""
-    return own.moment <= datetime.now(UTC) + timedelta(days=1) < held.moment
 
 
 def _checksum(staged: StagedSample) -> str:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pcaqs_airflow.artifacts import Shelf, Stored
+from pcaqs_airflow.artifacts import RunFolder, Shelf, Stored
 from pcaqs_airflow.errors import ArtifactError, GateRefusedError
 from pcaqs_airflow.gate.drift import FIRST_RUN, Profile, measure_drift, profile_of
 from pcaqs_airflow.gate.evidence import load
@@ -20,7 +20,9 @@ from pcaqs_airflow.gate.report import Drift, Report
 from pcaqs_airflow.gate.verdict import Gate, Verdict
 from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.stages import artifacts
+from pcaqs_airflow.stages.guards import is_superseded
 from pcaqs_airflow.stages.job import Job, StageAttempt
+from pcaqs_airflow.tables.sinks import StagedSample, Stamp
 from pcaqs_airflow.tables.sources import pin_files
 from pcaqs_airflow.tables.table import Table
 
@@ -36,10 +38,11 @@ def validate(job: Job) -> dict[str, Any]:
     gate = Gate(job.settings, job.engine, job.connections)
     reference = artifacts.load_reference(attempt)
     profile = profile_of(reference)
-    drift, baseline_uri = _drift(job, profile)
+    staged = artifacts.load_staged(job.run, attempt.earlier["sample"])
+    drift, baseline_uri = _drift(job, staged.stamp, profile)
     verdict = gate.judge(
         reference,
-        _read_back(attempt),
+        _read_back(job, staged),
         reference_uri=str(job.run.shelf("assign_strata").folder / artifacts.REFERENCE),
         design=artifacts.load_design(attempt),
         drift=drift,
@@ -63,10 +66,8 @@ def validate(job: Job) -> dict[str, Any]:
     return result
 
 
-def _read_back(attempt: StageAttempt) -> Table:
+def _read_back(job: Job, staged: StagedSample) -> Table:
     """The staged parts, with the schema and row counts of their own footers."""
-    job = attempt.job
-    staged = artifacts.load_staged(job.run, attempt.earlier["sample"])
     parts = [[part] for part in staged.parts]
     files = dict(job.engine.map(partial(_verified, staged.shelf), parts, "Verifying"))
     return pin_files(staged.shelf.folder, files, Settings(), job.engine)
@@ -78,11 +79,15 @@ def _verified(shelf: Shelf, part: Stored) -> tuple[str, Mapping[str, Any]]:
     return shelf.verified(part).path, info or {}
 
 
-def _drift(job: Job, now: Profile) -> tuple[Drift, str | None]:
+def _drift(job: Job, own: Stamp, now: Profile) -> tuple[Drift, str | None]:
     """The drift since the published run, and where its profile is."""
-    run, settings = job.published_run(), job.settings
-    if run is None:
+    held, settings = job.published_stamp(), job.settings
+    if held is None:
         return FIRST_RUN, None
+    if is_superseded(job, own, held):  # A backfill's source is rightly smaller, or of older shape.
+        summary = "Drift was not checked: the published sample is newer, and will stay."
+        return Drift("unavailable", summary, held.run), None
+    run = RunFolder(job.run.workdir, held.run)
     place = run.shelf("validate").folder / PROFILE
     try:
         before = load(place, Profile).within(settings)
