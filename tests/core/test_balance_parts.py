@@ -62,7 +62,7 @@ def test_likeness_is_the_sum_of_its_terms(columns):
     shrunk = encoded.points * np.minimum(1, balancer.radius / norms)
     inner = shrunk @ shrunk.T
     expected = (
-        balancer.gaussian_weight * np.exp(-(distances**2))
+        balancer.gaussian_weight * np.expm1(-(distances**2))
         - balancer.energy_weight * distances
         + balancer.mean_weight * inner
         + balancer.covariance_weight * inner**2

@@ -24,6 +24,27 @@ def test_rows_that_tie_are_drawn_evenly_along_the_table(values):
         assert stats.chisquare(tenths).pvalue > 0.001
 
 
+@pytest.mark.parametrize("decimals", [1, 9])
+def test_a_column_that_an_outlier_squashes_is_still_balanced(decimals):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {"x": rng.normal(size=8000).round(decimals), "y": rng.integers(2, size=8000)}
+    )
+    frame.loc[0, "x"] = 1e5
+    cells = pd.qcut(frame["x"], 23, labels=False, duplicates="drop")
+    for seed in range(2):
+        kept = np.bincount(cells[sample(frame, rate=0.1, seed=seed).index])
+        assert stats.chisquare(kept, np.bincount(cells) / 10).pvalue > 0.9
+
+
+def test_copies_of_close_values_are_shared_out():
+    rng = np.random.default_rng(0)
+    values = rng.integers(60, size=8000)
+    frame = pd.DataFrame({"x": values + 1e4 * rng.integers(2, size=8000)})
+    kept = np.bincount(values[sample(frame, rate=0.1).index], minlength=60)
+    assert stats.chisquare(kept, np.bincount(values) / 10).statistic < 60 / 4
+
+
 def test_pandas_keeps_its_index_types_and_odd_columns():
     frame = mixed_table(500).to_pandas().set_index("note")
     frame[7] = [1, "a", None, 2.5, (1, 2)] * 100

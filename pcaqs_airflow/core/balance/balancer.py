@@ -25,6 +25,7 @@ _RANK_PRIORITY = 0.125
 _LABEL_PRIORITY = 1.4
 _RELAXATION = 0.22  # What a relaxed balancer keeps of the smooth terms.
 
+_CLOSE = 0.05  # A distance between two points, over their distance from the centre.
 _CODES = 256
 _FIT_VALUES = 2**19  # Enough to place quantiles and scales; labels use the whole pilot.
 _FEWEST_FIT_ROWS = 1024
@@ -49,6 +50,8 @@ class Balancer:
         label_weights: (labels, 256) The weight of each code of each label.
         energy_weight, gaussian_weight, mean_weight, covariance_weight, rank_weight: The weights
             of the objective's other terms.
+        precision: For products of points. Between close ones float32 would leave only rounding
+            error, which a search would chase.
         table_rows: How many rows all chunks have together. It sets the effort.
     """
 
@@ -65,6 +68,7 @@ class Balancer:
     mean_weight: np.float32
     covariance_weight: np.float32
     rank_weight: np.float32
+    precision: type[np.floating]
     table_rows: int
 
     @property
@@ -130,6 +134,7 @@ def fit_balancer(pilot: Features, table_rows: int, rng: np.random.Generator) -> 
         mean_weight=_weight(_MEAN_PRIORITY, squares.mean()),
         covariance_weight=_weight(_COVARIANCE_PRIORITY, fourth_powers.mean()),
         rank_weight=_weight(_RANK_PRIORITY, columns * RANK_REACH),
+        precision=np.float64 if (distances < _CLOSE * norms).any() else np.float32,
         table_rows=table_rows,
     )
 

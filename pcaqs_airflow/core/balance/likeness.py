@@ -13,31 +13,46 @@ from numpy.typing import NDArray
 from pcaqs_airflow.core.balance.balancer import LEADING, RANK_REACH, RANKS, Balancer
 from pcaqs_airflow.core.balance.encoding import Encoded
 from pcaqs_airflow.core.jit import kernel
+from pcaqs_airflow.core.randomness import mix
 
 _CELLS = np.arange(RANKS, dtype=np.float32)
 # A triangle equals a histogram averaged over all shifts of its bins, so it favours no binning.
 _RANK_LIKENESS = np.maximum(RANK_REACH - abs(_CELLS[:, None] - _CELLS), 0)
 _COLUMNS_PER_BYTE = 255 // RANK_REACH  # How many columns' rank likenesses a byte can add up.
-_SLAB = 128  # Earlier rows compared at a time, to stay in the processor's cache.
+# The other terms hardly tell very close points apart, so all copies of one could go the same way.
+_TWIN_LIKENESS = np.float32(0.02)
+_SLAB = 128  # Rows compared at a time, to stay in the processor's cache.
 
 
 def likeness_within(block: Encoded, balancer: Balancer, out: NDArray[np.float32]) -> None:
     """Write the kernel between all rows of `block` into the square matrix `out`."""
+    points = block.points.astype(balancer.precision, copy=False)
     # Without the copy NumPy would take its routine for symmetric products, which is slower.
-    np.matmul(block.points, block.points.T.copy(), out=out)
-    _from_inner_products(
-        out,
-        out.diagonal().copy(),
-        block.shrink,
-        block.ranks.T.copy(),
-        block.labels.T.copy(),
-        balancer.energy_weight,
-        balancer.gaussian_weight,
-        balancer.mean_weight,
-        balancer.covariance_weight,
-        balancer.rank_weight,
-        balancer.label_weights,
-    )
+    columns, squares = points.T.copy(), np.vecdot(points, points)
+    cells = block.ranks.T.copy(), block.labels.T.copy(), _twins(block.points)
+    for start in range(0, len(points), _SLAB):
+        _from_inner_products(
+            points[start : start + _SLAB] @ columns,
+            start,
+            squares,
+            block.shrink,
+            *cells,
+            balancer.energy_weight,
+            balancer.gaussian_weight,
+            balancer.mean_weight,
+            balancer.covariance_weight,
+            balancer.rank_weight,
+            balancer.label_weights,
+            out,
+        )
+
+
+def _twins(points: NDArray[np.float32]) -> NDArray[np.uint32]:
+    """A hash of each point that has a copy, and 0 for the others."""
+    factors = mix(np.arange(points.shape[1], dtype=np.uint64)).astype(np.uint32) | np.uint32(1)
+    hashes = points.view(np.uint32) @ factors | np.uint32(1)
+    _, index, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    return hashes * (counts[index] > 1)
 
 
 def nearby_excess(
@@ -45,10 +60,10 @@ def nearby_excess(
 ) -> NDArray[np.float32]:
     """`likeness @ surplus` between `block` and the points `others`, for the two distance terms."""
     excess = np.zeros(len(block.points), np.float32)
-    columns = block.points.T.copy()
-    squares = np.vecdot(block.points, block.points)
+    points = block.points.astype(balancer.precision, copy=False)
+    columns, squares = points.T.copy(), np.vecdot(points, points)
     for start in range(0, len(others), _SLAB):
-        slab = others[start : start + _SLAB]
+        slab = others[start : start + _SLAB].astype(balancer.precision, copy=False)
         _add_distance_terms(
             excess,
             slab @ columns,
@@ -91,19 +106,20 @@ def _distance_terms(
     squared: np.float32, energy_weight: np.float32, gaussian_weight: np.float32
 ) -> np.float32:
     squared = max(squared, np.float32(0))
-    # (1 - s/256)**256 is close to exp(-s), and vectorises. The floor avoids slow subnormals.
-    bell = max(np.float32(1) - squared * np.float32(1 / 256), np.float32(0.9))
+    # (1 - s/256)**256 is close to exp(-s), and vectorises. It is kept as its drop below 1, which
+    # stays accurate for close points.
+    drop = min(squared * np.float32(1 / 256), np.float32(0.1))
     for _ in range(8):
-        bell *= bell
-    return gaussian_weight * bell - energy_weight * np.sqrt(squared)
+        drop *= np.float32(2) - drop
+    return -gaussian_weight * drop - energy_weight * np.sqrt(squared)
 
 
 @kernel
 def _add_distance_terms(
     totals: NDArray[np.float32],
-    inner: NDArray[np.float32],
-    row_squares: NDArray[np.float32],
-    squares: NDArray[np.float32],
+    inner: NDArray[np.floating],
+    row_squares: NDArray[np.floating],
+    squares: NDArray[np.floating],
     surplus: NDArray[np.float32],
     energy_weight: np.float32,
     gaussian_weight: np.float32,
@@ -111,34 +127,40 @@ def _add_distance_terms(
     for i in range(len(inner)):
         row, square, amount = inner[i], row_squares[i], surplus[i]
         for j in range(len(totals)):
-            squared = square + squares[j] - row[j] - row[j]
+            squared = np.float32(square + squares[j] - row[j] - row[j])
             totals[j] += amount * _distance_terms(squared, energy_weight, gaussian_weight)
 
 
 @kernel
 def _from_inner_products(
-    matrix: NDArray[np.float32],
-    squares: NDArray[np.float32],
+    products: NDArray[np.floating],
+    start: int,
+    squares: NDArray[np.floating],
     shrink: NDArray[np.float32],
     ranks: NDArray[np.uint8],
     labels: NDArray[np.uint8],
+    twins: NDArray[np.uint32],
     energy_weight: np.float32,
     gaussian_weight: np.float32,
     mean_weight: np.float32,
     covariance_weight: np.float32,
     rank_weight: np.float32,
     label_weights: NDArray[np.float32],
+    matrix: NDArray[np.float32],
 ) -> None:
+    """Fill the rows of `matrix` from `start` on, one for each row of `products`."""
     count = len(matrix)
     reach = np.uint8(RANK_REACH)
     overlap = np.empty(count, np.uint8)
-    for i in range(count):
-        row, square, factor = matrix[i], squares[i], shrink[i]
+    for i in range(start, start + len(products)):
+        row, product, square, factor = matrix[i], products[i - start], squares[i], shrink[i]
+        twin, bond = twins[i], _TWIN_LIKENESS if twins[i] else np.float32(0)
         for j in range(count):
-            squared = square + squares[j] - row[j] - row[j]
-            inner = row[j] * factor * shrink[j]
+            squared = np.float32(square + squares[j] - product[j] - product[j])
+            inner = np.float32(product[j]) * factor * shrink[j]
             moments = inner * (mean_weight + covariance_weight * inner)
-            row[j] = moments + _distance_terms(squared, energy_weight, gaussian_weight)
+            distances = _distance_terms(squared, energy_weight, gaussian_weight)
+            row[j] = moments + distances + (bond if twins[j] == twin else np.float32(0))
 
         for first in range(0, len(ranks), _COLUMNS_PER_BYTE):
             for j in range(count):
