@@ -104,6 +104,24 @@ def default_alarms(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
         yield {"table": name, **row}
 
 
+def guided_alarms(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
+    """The product's own samples when few columns guide, so that rows tie or lie close together."""
+    for name, whole in tables.items():
+        frame = _cut(whole, EXACT_ROWS)
+        numbers = frame.select_dtypes("number")
+        varying = numbers.columns[numbers.std() > 0].to_numpy()
+        bench, rng = Bench(frame.assign(position=np.arange(len(frame)))), np.random.default_rng(3)
+        draws = (
+            pcaqs_airflow.sample(
+                frame[rng.choice(varying, 1 + seed % 3, False)].reset_index(drop=True),
+                rate=(0.01, 0.05, 0.2, 0.5)[seed % 4],
+                seed=seed,
+            ).index.to_numpy()
+            for seed in range(trials // 20)
+        )
+        yield {"table": name, "1 to 3 columns": _tally(bench.refusals(draws))}
+
+
 def design_alarms(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
     """Honest samples with weights: all of a 2% class, and 1,000 rows of the rest."""
     for name, whole in tables.items():
@@ -299,7 +317,16 @@ def _tally(results: list[list[str]]) -> str:
 
 PARTS = {
     part.__name__: part
-    for part in (false_alarms, default_alarms, design_alarms, detection, repeats, agreement, cost)
+    for part in (
+        false_alarms,
+        default_alarms,
+        guided_alarms,
+        design_alarms,
+        detection,
+        repeats,
+        agreement,
+        cost,
+    )
 }
 
 
