@@ -31,7 +31,7 @@ def rollback(settings: Settings, run_id: str | None, connections: Connections) -
     destination = destination_name(settings, sink)
     present = sink.occupant()
     held = present.stamp if present else None
-    last = held.run if held else None if present else run_last_published_to(workdir, destination)
+    last = (held and held.run) if present else run_last_published_to(workdir, destination)
     if not last:
         raise DestinationError(
             f"{destination} holds no sample that this product published, so there is nothing to "
@@ -43,9 +43,10 @@ def rollback(settings: Settings, run_id: str | None, connections: Connections) -
             f"workdir {workdir} has no run of the job that published {destination}. "
             "Give that job's workdir."
         )
-    run = (
-        _previous(runs, last, destination) if held and not run_id else _named(runs, run_id or last)
-    )
+    if held and not run_id:
+        run = _previous(runs, last, destination)
+    else:
+        run = _named(runs, run_id or last)
 
     def should_write(occupant: Occupant | None) -> bool:
         if occupant != present:

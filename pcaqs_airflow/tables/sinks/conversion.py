@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from pcaqs_airflow.errors import DestinationError
-from pcaqs_airflow.tables.retyping import is_list, retyped
+from pcaqs_airflow.tables.retyping import is_list, leaf_values, retyped
 from pcaqs_airflow.tables.systems.declared import EXACT_NUMERIC
 
 StoredAs = Callable[[pa.DataType], pa.DataType | None]
@@ -74,7 +74,7 @@ def check_distinct_without_case(system: str, schema: pa.Schema) -> None:
 def check_finite(batch: pa.RecordBatch) -> None:
     """DuckDB stores `infinity` as the type's largest number, which others take for a real date."""
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        for values in _innermost(column):
+        for values in leaf_values(column):
             if pa.types.is_date32(values.type) or pa.types.is_timestamp(values.type):
                 bits = values.type.bit_width
                 ends = pc.min_max(values.view(f"int{bits}")).as_py().values()
@@ -84,20 +84,6 @@ def check_finite(batch: pa.RecordBatch) -> None:
                         "change. Replace it in the source, exclude the column, or publish to "
                         "Parquet or DuckDB."
                     )
-
-
-def _innermost(values: pa.Array) -> Iterator[pa.Array]:
-    if pa.types.is_struct(values.type):
-        children = values.flatten()
-    elif pa.types.is_map(values.type):
-        children = [values.keys, values.items]
-    elif is_list(values.type):
-        children = [values.flatten()]
-    else:
-        yield values
-        return
-    for child in children:
-        yield from _innermost(child)
 
 
 def cannot_partition(system: str, name: str, values: str) -> DestinationError:
