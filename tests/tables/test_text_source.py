@@ -246,6 +246,12 @@ def test_a_last_row_with_gaps_is_data(read, last):
     assert len(read(f"{SALES}{last}\n")["shop"]) == 31
 
 
+def test_a_note_does_not_hide_the_total_above_it(read):
+    text = f"{SALES}s30,,1.5,\nTotal,,451.5,85\nSource: ERP,,,\n"
+    with pytest.raises(SourceError, match=r'"skip_footer": 2}\. If'):
+        read(text)
+
+
 def test_a_title_of_two_cells(read):
     title = "Report:,Sales,,\nDate:,2030-01-01,,\n"
     assert read(f"{title},,,\n{SALES}") == read(SALES)

@@ -27,13 +27,14 @@ class Footer:
 
 
 def find_footer(last_rows: pa.Table) -> Footer | None:
-    """Each of its rows is unlike all those above the footer."""
+    """Its first row is unlike all those above. So are the others, unless they hold one cell."""
     for count in range(min(_MOST_ROWS, len(last_rows) - 2), 0, -1):
         above = last_rows.slice(0, len(last_rows) - count)
         rows = last_rows.slice(len(above)).to_pylist()
-        filled = [{name: v for name, v in row.items() if v is not None} for row in rows]
-        if all(row and _is_unlike(row, above) for row in filled):
-            name, value = next(iter(filled[0].items()))
+        first, *others = ({name: v for name, v in row.items() if v is not None} for row in rows)
+        telling = [first, *(row for row in others if len(row) != 1)]
+        if all(row and _is_unlike(row, above) for row in telling):
+            name, value = next(iter(first.items()))
             return Footer(count, name, str(value).strip())
     return None
 
