@@ -53,10 +53,12 @@ class Job:
         after: str | None = None,
     ) -> Job:
         """The same, from options as given. Those not given are those of stage `after`."""
-        run = cls.of(Settings.parse({"workdir": options.get("workdir")}), run_name, connections).run
+        workdir = Settings.parse({"workdir": options.get("workdir")}).require("workdir")
+        run = RunFolder(locate(workdir, connections), run_name)
         recorded = manifest.options if after and (manifest := run.manifest(after)) else {}
         inherited = {name: value for name, value in recorded.items() if value != HIDDEN}
-        return cls.of(Settings.parse({**inherited, **options}), run_name, connections, progress)
+        settings = Settings.parse({**inherited, **options})
+        return cls(settings, run, connections, open_engine(settings, connections, progress))
 
     @classmethod
     def standalone(
