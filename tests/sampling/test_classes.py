@@ -63,9 +63,9 @@ def test_selection_balances_inside_classes():
     means = frame.groupby("label")["x"].mean()
     errors = [
         sample(frame, 0.1, stratify_by="label", seed=seed).groupby("label")["x"].mean() - means
-        for seed in range(40)
+        for seed in range(100)
     ]
-    assert (np.mean(np.square(errors), axis=0) < np.array([0.9 / 300, 0.9 / 100]) / 3).all()
+    assert (np.mean(np.square(errors), axis=0) < np.array([0.9 / 300, 0.9 / 100]) / 5).all()
 
 
 @pytest.mark.parametrize(

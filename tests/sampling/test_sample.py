@@ -82,7 +82,10 @@ def test_arrow_values_and_types_are_the_sources():
     kept = sample(table, rate=0.2)
     assert kept.equals(table.take(kept["id"]))
     assert sample(table.to_batches()[0], rate=0.2).equals(kept.to_batches()[0])
-    assert {kept["big"].null_count, kept["flag"].null_count} <= {19, 20, 21}
+    for name in ("big", "flag"):  # Exact for most seeds, but not for each.
+        nulls = np.array([sample(table, 0.2, seed=seed)[name].null_count for seed in range(21)])
+        assert np.mean(nulls == 20) > 0.5
+        assert abs(nulls - 20).max() <= 1
 
 
 @pytest.mark.parametrize("options", SELECTIONS)
