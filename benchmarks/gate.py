@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 import pcaqs_airflow
 from benchmarks.exact import ExactScorer
 from benchmarks.synthetic import synthetic_table
+from pcaqs_airflow.config import Settings
 from pcaqs_airflow.core.design import Design
 from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.fidelity.comparison import CALIBRATED, Chance, Comparison
@@ -30,10 +31,9 @@ from pcaqs_airflow.core.fidelity.view import View
 from pcaqs_airflow.engines import ThreadEngine, single_threaded_blas
 from pcaqs_airflow.gate.examination import compare_views, examine
 from pcaqs_airflow.gate.repeats import find_repeats
-from pcaqs_airflow.sampling.survey import survey_table
-from pcaqs_airflow.settings import Settings
-from pcaqs_airflow.stages.compare import build_reference
-from pcaqs_airflow.tables.table import MemoryTable
+from pcaqs_airflow.io.table import MemoryTable
+from pcaqs_airflow.pipeline.compare import build_reference
+from pcaqs_airflow.sampling.profile import profile_table
 
 Tables = dict[str, pd.DataFrame]
 Rows = NDArray[np.integer]
@@ -49,7 +49,7 @@ class Bench:
     def __init__(self, frame: pd.DataFrame, seed: int = 0) -> None:
         table, settings = MemoryTable(_arrow(frame)), Settings(seed=seed)
         engine = ThreadEngine(1)
-        survey = survey_table(table, settings, engine)
+        survey = profile_table(table, settings, engine)
         self.reference = build_reference(table, survey, settings, engine)
         self.features = self.encode(frame)
         self._chances: dict[int, Chance] = {}
@@ -58,7 +58,7 @@ class Bench:
         return self.reference.encoding.encode(_arrow(frame))
 
     def compare(self, sample: Features) -> Comparison:
-        view = View.of(sample, self.reference.probes)
+        view = View.of(sample, self.reference.bins)
         if len(sample) not in self._chances:
             self._chances[len(sample)] = compare_views(self.reference, view)[0].chance
         return Comparison(self._chances[len(sample)], view)
@@ -135,7 +135,7 @@ def design_alarms(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
         results, chance = [], None
         for _ in range(trials // 2):
             rows = np.r_[rare, rng.choice(rest, 1000, False)]
-            view = View.of(bench.features.take(rows), bench.reference.probes, 1 / chances[rows])
+            view = View.of(bench.features.take(rows), bench.reference.bins, 1 / chances[rows])
             chance = chance or compare_views(bench.reference, view, design)[0].chance
             results.append(refused_by(Comparison(chance, view)))
         yield {"table": name, "weighted": _tally(results)}

@@ -26,12 +26,12 @@ import psutil
 import pyarrow.parquet as pq
 
 from benchmarks.synthetic import ROWS_PER_FILE, synthetic_table, write_synthetic
+from pcaqs_airflow.config import STAGES
 from pcaqs_airflow.engines import Shard
 from pcaqs_airflow.engines.spark import WAVE_BYTES, WAVES_AHEAD
 from pcaqs_airflow.engines.spark_parcel import pack, read_outcome, run_shards
+from pcaqs_airflow.pipeline import Job, run_stage
 from pcaqs_airflow.provider.connections import AirflowConnections
-from pcaqs_airflow.settings import STAGES
-from pcaqs_airflow.stages import Job, run_stage
 
 RATE = 0.01
 PROJECTED_ROWS = (10**9, 10**11)
@@ -108,7 +108,7 @@ def bytes_held_per_shard(folder: Path) -> float:
         rows = synthetic_table(count * _TINY_SHARD_ROWS)
         pq.write_table(rows, source, row_group_size=_TINY_SHARD_ROWS)
         tracemalloc.start()
-        with patch("pcaqs_airflow.tables.table._CHUNK_ROWS", _TINY_SHARD_ROWS):
+        with patch("pcaqs_airflow.io.table._CHUNK_ROWS", _TINY_SHARD_ROWS):
             held.append(run_job(source, folder / f"tiny-{count}", rate=0.125).meter.most_held)
         tracemalloc.stop()
     return (held[1] - held[0]) / (_TINY_SHARD_COUNTS[1] - _TINY_SHARD_COUNTS[0])
@@ -253,6 +253,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with (
         tempfile.TemporaryDirectory(prefix="pcaqs-scale-") as scratch,
-        patch("pcaqs_airflow.sampling.survey._PILOT_ROWS", _PILOT_ROWS),
+        patch("pcaqs_airflow.sampling.profile._PILOT_ROWS", _PILOT_ROWS),
     ):
         print(report(measure(Path(scratch), arguments.millions), arguments.millions))

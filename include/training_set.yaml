@@ -9,7 +9,6 @@ rate: 0.05
 # A payment's draw comes from its id, so most of the set stays the same from night to night.
 key: payment_id
 selection: random
-reuse: true
 
 # A new file that lacks a feature would otherwise reach the model as nulls.
 suite:

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pcaqs_airflow.api import compare, run, sample, write_reference
+    from pcaqs_airflow.config.files import load_settings
     from pcaqs_airflow.provider.task_group import DownsampleTaskGroup
-    from pcaqs_airflow.settings.files import load_settings
 
 __version__ = "0.2.0"
 __all__ = ["DownsampleTaskGroup", "compare", "load_settings", "run", "sample", "write_reference"]
 
-_HOMES = {"DownsampleTaskGroup": "provider.task_group", "load_settings": "settings.files"}
+_HOMES = {"DownsampleTaskGroup": "provider.task_group", "load_settings": "config.files"}
 
 
 def __getattr__(name: str) -> Any:

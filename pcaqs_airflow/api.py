@@ -14,22 +14,22 @@ import numpy as np
 import pyarrow as pa
 from fsspec.implementations.memory import MemoryFileSystem
 
-from pcaqs_airflow.artifacts import Shelf
+from pcaqs_airflow.config import Settings, parsers
+from pcaqs_airflow.config.uses import COMPARE_OPTIONS, READER_OPTIONS, SAMPLE_OPTIONS, parse_for
 from pcaqs_airflow.engines import Engine, Progress, ThreadEngine
 from pcaqs_airflow.errors import SettingsError
+from pcaqs_airflow.io.columns import unused_name
+from pcaqs_airflow.io.frames import rows_of, to_arrow
+from pcaqs_airflow.io.table import MemoryTable, Table
 from pcaqs_airflow.provider.connections import AirflowConnections
 from pcaqs_airflow.sampling.draw import draw_surveyed
-from pcaqs_airflow.sampling.profile import check_usable, log_roles
-from pcaqs_airflow.sampling.survey import survey_table
-from pcaqs_airflow.settings import Settings, parsers
-from pcaqs_airflow.settings.uses import COMPARE_OPTIONS, READER_OPTIONS, SAMPLE_OPTIONS, parse_for
+from pcaqs_airflow.sampling.profile import profile_table
+from pcaqs_airflow.sampling.roles import check_usable, log_roles
 from pcaqs_airflow.storage import Location, locate
-from pcaqs_airflow.tables.columns import unused_name
-from pcaqs_airflow.tables.frames import rows_of, to_arrow
-from pcaqs_airflow.tables.table import MemoryTable, Table
+from pcaqs_airflow.storage.artifacts import ArtifactStore
 
 if TYPE_CHECKING:
-    from pcaqs_airflow.gate.report import Report
+    from pcaqs_airflow.gate.report.model import Report
 
 Frame = TypeVar("Frame")
 
@@ -49,14 +49,16 @@ def sample(table: Frame, rate: float | None = None, **options: Any) -> Frame:
     settings = parse_for("sample()", SAMPLE_OPTIONS, {"rate": rate, **options})
     settings.require_size()
     data, engine = to_arrow(table, settings), ThreadEngine(settings.workers)
-    survey = survey_table(MemoryTable(data), settings, engine)
-    check_usable(survey.encoding, settings)
-    log_roles(survey.encoding)
+    profile = profile_table(MemoryTable(data), settings, engine)
+    check_usable(profile.encoding, settings)
+    log_roles(profile.encoding)
 
     position = unused_name([*data.schema.names, settings.weight_column])
     numbered = MemoryTable(data, position)
     memory = MemoryFileSystem(global_store=False, skip_instance_cache=True)
-    drawn = draw_surveyed(numbered, survey, settings, engine, Shelf(Location(memory, "/scratch")))
+    drawn = draw_surveyed(
+        numbered, profile, settings, engine, ArtifactStore(Location(memory, "/scratch"))
+    )
     kept = pa.concat_tables(part.drop_columns(data.schema.names) for part in drawn.parts)
     for note in drawn.design.notes:
         log.warning(note)
@@ -68,7 +70,7 @@ def compare(
     source: Any, sample: Any, *, progress: Progress | None = None, **options: Any
 ) -> Report:
     """Judge a sample from any tool by its values alone. Each may be a table or a location."""
-    from pcaqs_airflow.stages.compare import compare_tables
+    from pcaqs_airflow.pipeline.compare import compare_tables
 
     settings = parse_for("compare()", COMPARE_OPTIONS, options)
     engine = ThreadEngine(settings.workers, progress)
@@ -78,7 +80,7 @@ def compare(
 
 def write_reference(source: Any, location: str | os.PathLike[str], **options: Any) -> None:
     """Summarise a source in a file, which the expectations take as `reference_uri`."""
-    from pcaqs_airflow.stages import compare
+    from pcaqs_airflow.pipeline import compare
 
     settings = parse_for("write_reference()", COMPARE_OPTIONS, options)
     engine = ThreadEngine(settings.workers)
@@ -95,7 +97,7 @@ def run(
     Raises:
         GateRefusedError: The sample did not pass, and the destination is untouched.
     """
-    from pcaqs_airflow.stages import Job, run_job
+    from pcaqs_airflow.pipeline import Job, run_job
 
     settings = Settings.parse({"source": source, "destination": destination, **options})
     return run_job(Job.standalone(settings, AirflowConnections(), progress))
@@ -108,9 +110,9 @@ def _opened(table: Any, settings: Settings, engine: Engine) -> Iterator[Table]:
             raise SettingsError(f"{name} does not apply to a table in memory. Leave it out.")
         yield MemoryTable(to_arrow(table, settings))
         return
-    from pcaqs_airflow.tables.sources import open_source
+    from pcaqs_airflow.io.registry import open_source
 
     connections = AirflowConnections()
     source = open_source(replace(settings, source=parsers.location(table)), connections)
     with tempfile.TemporaryDirectory(prefix="pcaqs-") as folder:
-        yield source.pin(locate(folder, connections), engine)
+        yield source.snapshot(locate(folder, connections), engine)

@@ -1,13 +1,14 @@
-"""Failures that a retry cannot mend. Anything else may pass, and Airflow retries it."""
+"""Permanent failures, which a retry cannot mend. Airflow retries any other failure."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
 class PcaqsError(Exception):
-    """The root of every certain failure. The message gives the value, cause and remedy."""
+    """The root of every permanent failure. The message gives the value, cause and remedy."""
 
     exit_code = 2
 
@@ -51,3 +52,10 @@ class GateRefusedError(PcaqsError):
     def __init__(self, message: str, facts: Mapping[str, Any] | None = None) -> None:
         super().__init__(message)
         self.facts = dict(facts or {})
+
+
+def did_you_mean(name: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the choice closest to `name`, or "" if no choice is close."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    return f"Did you mean {by_folded[close[0]]!r}?" if close else ""

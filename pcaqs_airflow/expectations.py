@@ -7,8 +7,8 @@ Importing this module registers them, so import it before you load a suite that 
     suite.add_expectation(ExpectSampleKlDivergenceToBeLow(reference_uri="trips.reference.npz"))
 """
 
-from pcaqs_airflow.gate.evidence import SampleEvidence
-from pcaqs_airflow.gate.expectations import (
+from pcaqs_airflow.gate.gx.evidence import SampleEvidence
+from pcaqs_airflow.gate.gx.expectations import (
     ExpectSampleDependenceToMatchSource,
     ExpectSampleEnergyDistanceToBeLow,
     ExpectSampleKlDivergenceToBeLow,

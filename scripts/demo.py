@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 from pcaqs_airflow.cli.text import describe_run
-from pcaqs_airflow.history.runs import list_runs
 from pcaqs_airflow.provider.connections import AirflowConnections
+from pcaqs_airflow.runs.history import list_runs
 from pcaqs_airflow.storage import locate
 
 DAGS = Path(__file__).resolve().parents[1] / "dags"

@@ -63,5 +63,5 @@ def s3(s3_endpoint, monkeypatch):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Make tables of a few thousand rows span many chunks and spill buckets."""
-    monkeypatch.setattr("pcaqs_airflow.tables.table._CHUNK_ROWS", 256)
-    monkeypatch.setattr("pcaqs_airflow.artifacts.spill._BUCKET_BYTES", 2**14)
+    monkeypatch.setattr("pcaqs_airflow.io.table._CHUNK_ROWS", 256)
+    monkeypatch.setattr("pcaqs_airflow.storage.spill._BUCKET_BYTES", 2**14)

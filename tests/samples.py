@@ -4,9 +4,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pcaqs_airflow.config import STAGES
+from pcaqs_airflow.pipeline import Job, run_stage
 from pcaqs_airflow.provider.connections import AirflowConnections
-from pcaqs_airflow.settings import STAGES
-from pcaqs_airflow.stages import Job, run_stage
 
 
 def mixed_table(rows=4000, seed=0, first_id=0):

@@ -13,7 +13,7 @@ import pytest
 from click.testing import CliRunner
 
 from pcaqs_airflow.cli import main
-from pcaqs_airflow.settings import OPTIONS
+from pcaqs_airflow.config import OPTIONS
 from tests.samples import mixed_table, write_files
 
 

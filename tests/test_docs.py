@@ -11,8 +11,8 @@ from airflow.sdk import DAG
 from click.testing import CliRunner
 
 from pcaqs_airflow.cli import main
+from pcaqs_airflow.config import OPTIONS
 from pcaqs_airflow.demo import write_flights
-from pcaqs_airflow.settings import OPTIONS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -5,11 +5,11 @@ import json
 import pyarrow.parquet as pq
 import pytest
 
-from pcaqs_airflow.artifacts.run_folder import FORMAT_VERSION
-from pcaqs_airflow.history.rollback import rollback
-from pcaqs_airflow.history.runs import last_publication, list_runs
-from pcaqs_airflow.settings import STAGES, Settings
-from pcaqs_airflow.stages import Job, artifacts, run_job, run_stage
+from pcaqs_airflow.config import STAGES, Settings
+from pcaqs_airflow.pipeline import Job, run_job, run_stage
+from pcaqs_airflow.runs.folder import FORMAT_VERSION
+from pcaqs_airflow.runs.history import last_publication, list_runs
+from pcaqs_airflow.runs.rollback import rollback
 from pcaqs_airflow.storage import locate
 from tests.faults.targets import S3Connections
 from tests.fixtures.stored_run import BUCKET, FOLDER, OPTIONS, RUN, restore
@@ -38,7 +38,7 @@ def test_history_lists_it_and_its_files_are_intact(connections):
     assert tuple(run.manifests) == STAGES
     for stage, manifest in run.manifests.items():
         for stored in manifest.files:
-            run.folder.shelf(stage).verified(stored)
+            run.folder.store(stage).verified(stored)
 
 
 @pytest.mark.parametrize("first", STAGES[1:])
@@ -54,11 +54,10 @@ def test_later_stages_run_on_it(connections, first):
 
 def test_it_is_the_next_runs_baseline_and_can_be_restored(connections):
     stored = rows_at("destination", connections)
-    changes = {"seed": 1, "reuse": True, "as_of": "2030-01-02T00:00:00+00:00"}
+    changes = {"seed": 1, "as_of": "2030-01-02T00:00:00+00:00"}
     run_job(job := Job.open({**OPTIONS, **changes}, "job/next", connections))
-    fit = job.run.manifest("fit_pca")
-    assert fit.facts["reused"] and fit.file(artifacts.REUSED_GRID)
-    drift = json.loads((job.run.shelf("validate").folder / "report.json").read_bytes())["drift"]
+    job.run.manifest("fit_pca")
+    drift = json.loads((job.run.store("validate").folder / "report.json").read_bytes())["drift"]
     assert drift["baseline_run"] == RUN and drift["status"] != "unavailable"
     assert not rows_at("destination", connections).equals(stored)
 

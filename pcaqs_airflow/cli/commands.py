@@ -14,10 +14,10 @@ from pcaqs_airflow.cli.options import gather, output_options, setting_options
 from pcaqs_airflow.cli.terminal import session, show
 from pcaqs_airflow.cli.text import describe_history, describe_run
 from pcaqs_airflow.cli.validator import early_validator
+from pcaqs_airflow.config import OPTIONS, Settings
+from pcaqs_airflow.config.uses import COMPARE_OPTIONS, IDLE_HOURS, KEEP_RUNS, default_workdir
 from pcaqs_airflow.errors import GateRefusedError, MissingExtraError, SettingsError
 from pcaqs_airflow.provider.connections import AirflowConnections
-from pcaqs_airflow.settings import OPTIONS, Settings
-from pcaqs_airflow.settings.uses import COMPARE_OPTIONS, IDLE_HOURS, KEEP_RUNS, default_workdir
 
 if TYPE_CHECKING:
     from pcaqs_airflow.storage import Location
@@ -101,7 +101,7 @@ def demo(folder: Path, as_json: bool, quiet: bool) -> None:
 def history(folder: str | None, as_json: bool, quiet: bool, **given: Any) -> None:
     """List a workdir's runs, newest first, with verdicts and figures."""
     with session(as_json, quiet):
-        from pcaqs_airflow.history.runs import last_publication, list_runs
+        from pcaqs_airflow.runs.history import last_publication, list_runs
 
         workdir = _workdir(folder, given)
         runs = list_runs(workdir)
@@ -118,7 +118,7 @@ def history(folder: str | None, as_json: bool, quiet: bool, **given: Any) -> Non
 def rollback(run_id: str | None, as_json: bool, quiet: bool, **given: Any) -> None:
     """Publish to DESTINATION again a sample that passed earlier."""
     with session(as_json, quiet):
-        from pcaqs_airflow.history.rollback import rollback
+        from pcaqs_airflow.runs.rollback import rollback
 
         options = {"workdir": default_workdir(), **gather(given, _ROLLBACK_OPTIONS)}
         result = rollback(Settings.parse(options), run_id, AirflowConnections())
@@ -156,7 +156,7 @@ def prune(
 ) -> None:
     """Delete old runs. The published run and runs in progress always stay."""
     with session(as_json, quiet):
-        from pcaqs_airflow.history.prune import prune
+        from pcaqs_airflow.runs.prune import prune
 
         workdir, connections = _workdir(folder, given), AirflowConnections()
         if workdir.info() is None:
@@ -175,7 +175,7 @@ def _run_job(given: dict[str, Any], as_json: bool, quiet: bool) -> None:
         own_process = click.get_current_context().obj is not None
         in_parallel = own_process and settings.engine == "threads" and settings.workers != 1
         with early_validator(quiet) if in_parallel else nullcontext() as runner:
-            from pcaqs_airflow.stages import Job, run_job, run_stage
+            from pcaqs_airflow.pipeline import Job, run_job, run_stage
 
             job = Job.standalone(settings, AirflowConnections(), progress)
             result = run_job(job, runner or run_stage)

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import click
 
+from pcaqs_airflow.config import OPTIONS, Settings, parsers
+from pcaqs_airflow.config.files import load_settings
 from pcaqs_airflow.errors import SettingsError
-from pcaqs_airflow.settings import OPTIONS, Settings, parsers
-from pcaqs_airflow.settings.files import load_settings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -19,12 +19,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from pcaqs_airflow.cli.interpreter import release_memory, tune
 from pcaqs_airflow.cli.lean_import import lean_imports
 from pcaqs_airflow.cli.terminal import log_to_standard_error
+from pcaqs_airflow.config import Settings
 from pcaqs_airflow.errors import PcaqsError
 from pcaqs_airflow.provider.connections import AirflowConnections
-from pcaqs_airflow.settings import Settings
 
 if TYPE_CHECKING:
-    from pcaqs_airflow.stages import Job, StageRunner
+    from pcaqs_airflow.pipeline import Job, StageRunner
 
 Request = tuple[Settings, str, bool]
 """The job's settings, the run's name, and whether to be quiet."""
@@ -38,7 +38,7 @@ def early_validator(quiet: bool) -> Iterator[StageRunner]:
     with subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe) as child:
 
         def run(job: Job, stage: str) -> dict[str, Any]:
-            from pcaqs_airflow.stages import run_stage
+            from pcaqs_airflow.pipeline import run_stage
 
             outcome = ask((job.settings, job.run.name, quiet)) if stage == "validate" else None
             if isinstance(outcome, PcaqsError):
@@ -86,13 +86,13 @@ def serve() -> NoReturn:
 
 def _get_ready() -> None:
     with lean_imports():
-        import_module("pcaqs_airflow.stages.validate")
-    import_module("pcaqs_airflow.gate.page")
+        import_module("pcaqs_airflow.pipeline.validate")
+    import_module("pcaqs_airflow.gate.report.page")
     import_module("pcaqs_airflow.core.scaling").warm_up()
 
 
 def _validate(settings: Settings, run_name: str, quiet: bool) -> dict[str, Any] | PcaqsError:
-    from pcaqs_airflow.stages import Job, run_stage
+    from pcaqs_airflow.pipeline import Job, run_stage
 
     try:
         with log_to_standard_error(quiet):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
 
+from pcaqs_airflow.config import Settings
 from pcaqs_airflow.engines.base import Engine, Progress, Shard, paired
 from pcaqs_airflow.engines.threads import ThreadEngine, single_threaded_blas
 from pcaqs_airflow.errors import MissingExtraError
 from pcaqs_airflow.pyspark_import import tame_pyspark_import
-from pcaqs_airflow.settings import Settings
 from pcaqs_airflow.storage import Connections
 
 __all__ = [

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from pcaqs_airflow.config import Settings
 from pcaqs_airflow.errors import SettingsError
-from pcaqs_airflow.settings import Settings
 
 MOST_DRIVER_VALUES = 500_000_000
 

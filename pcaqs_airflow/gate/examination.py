@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from pcaqs_airflow.core.design import Design
 from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.fidelity.comparison import Chance, Comparison
-from pcaqs_airflow.core.fidelity.draw import Draw
+from pcaqs_airflow.core.fidelity.units import Draw
 from pcaqs_airflow.core.fidelity.view import View
 from pcaqs_airflow.core.randomness import stream
 from pcaqs_airflow.engines import Engine, single_threaded_blas
-from pcaqs_airflow.gate.reference import Probes, Reference, Summary, summarise
+from pcaqs_airflow.gate.reference import Bins, Reference, Summary, summarise
 from pcaqs_airflow.gate.schema import MistypedError, conform, schema_problems
-from pcaqs_airflow.tables.encoding import Encoding, is_number, number_arrays
-from pcaqs_airflow.tables.table import Chunk, Table, row_count
+from pcaqs_airflow.io.encoding import Encoding, is_number, number_arrays
+from pcaqs_airflow.io.table import Chunk, Table, row_count
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def examine(
         return replace(examination, fault="The sample has no rows.")
 
     keep = min(max(len(reference.pilot.features), 2048) / rows, 1)
-    reader = _Reader(source, reference.encoding, reference.probes, weight_column, keep)
+    reader = _Reader(source, reference.encoding, reference.bins, weight_column, keep)
     try:
         view = _read(reader, sample, engine)
     except _UnreadableError as error:
@@ -84,7 +84,7 @@ def compare_views(
 ) -> tuple[Comparison, list[str]]:
     """Set a sample beside its source, allowing for how it was drawn. Also return any notes."""
     pilot, total, notes = reference.pilot, reference.rows, []
-    source = View(reference.probes, reference.summary, pilot.features, pilot.weights)
+    source = View(reference.bins, reference.summary, pilot.features, pilot.weights)
     rate = min(sample.summary.rows / total, 1.0)
     if design and design.pilot_probabilities is not None:
         probabilities, pilot_rate = design.pilot_probabilities, len(pilot.features) / total
@@ -115,8 +115,8 @@ def _completed(sample: View, absent: Features, weight: float) -> View:
     weights = np.full(len(absent), weight)
     held = sample.weights_at(slice(None))
     return View(
-        sample.probes,
-        sample.summary + summarise(absent, sample.probes, weights),
+        sample.bins,
+        sample.summary + summarise(absent, sample.bins, weights),
         Features.concatenate([sample.features, absent]),
         np.r_[held * (sample.summary.weight / held.sum()), weights],
     )
@@ -130,7 +130,7 @@ class _UnreadableError(Exception):
 class _Reader:
     source: pa.Schema
     encoding: Encoding
-    probes: Probes
+    bins: Bins
     weight_column: str | None
     keep: float
 
@@ -147,7 +147,7 @@ def _read(reader: _Reader, sample: Table, engine: Engine) -> View:
     if summary is None or not 0 < summary.weight < np.inf:
         raise _UnreadableError(f"The weights in {reader.weight_column!r} have no positive sum.")
     kept_weights = np.concatenate(weights) if reader.weight_column else None
-    return View(reader.probes, summary, Features.concatenate(drawn), kept_weights)
+    return View(reader.bins, summary, Features.concatenate(drawn), kept_weights)
 
 
 def _read_chunk(
@@ -168,5 +168,5 @@ def _read_chunk(
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError):
         return "Some of the sample's values cannot be read as the source's types."
     kept = np.flatnonzero(stream(0, "gate", chunk.index).random(len(data)) < reader.keep)
-    summary = summarise(features, reader.probes, weights)
+    summary = summarise(features, reader.bins, weights)
     return summary, features.take(kept), np.empty(0) if weights is None else weights[kept]

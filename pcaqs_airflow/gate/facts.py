@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from pcaqs_airflow.gate.report import Report
+from pcaqs_airflow.gate.report.model import Report
 
 T = TypeVar("T")
 

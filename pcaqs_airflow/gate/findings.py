@@ -12,7 +12,7 @@ from pcaqs_airflow.core.fidelity.columns import ROUNDING, Scores
 from pcaqs_airflow.gate.examination import Examination
 from pcaqs_airflow.gate.labels import category_name
 from pcaqs_airflow.gate.metrics import METRICS, check_metric
-from pcaqs_airflow.gate.report import Metric, figure
+from pcaqs_airflow.gate.report.model import Metric, figure
 
 MOST_REASONS = 5
 
@@ -92,7 +92,7 @@ def _cell_sentence(examination: Examination, line: int, cell: int) -> str:
     assert examination.comparison
     histograms = examination.comparison.histograms
     source, sample = histograms.source[line], histograms.sample[line]
-    if line == examination.reference.probes.columns:
+    if line == examination.reference.bins.columns:
         what, cell = "Rows with missing values are", NULL_CODE
     elif cell == NULL_CODE:
         what = "Nulls are"

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from pcaqs_airflow.core.features import FIRST_CATEGORY_CODE
 from pcaqs_airflow.gate.examination import Examination
-from pcaqs_airflow.tables.encoding import CategoryColumn, NumberColumn, plain_type
+from pcaqs_airflow.io.encoding import CategoryColumn, NumberColumn, plain_type
 
 LEAST_NAMED_ROWS = 25
 LEAST_NAMED_SHARE = 0.01

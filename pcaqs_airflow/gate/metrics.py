@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import difflib
 
+from pcaqs_airflow.config import Settings
 from pcaqs_airflow.core.fidelity.summary import MOST_PRODUCT_DIMENSIONS
 from pcaqs_airflow.core.fidelity.view import PAIRWISE_ROWS
 from pcaqs_airflow.errors import SettingsError
-from pcaqs_airflow.settings import Settings
 
 METRICS = {
     "kl": (

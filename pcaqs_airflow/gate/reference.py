@@ -9,12 +9,12 @@ import pyarrow as pa
 
 from pcaqs_airflow.core.design import Pilot
 from pcaqs_airflow.core.features import FIRST_CATEGORY_CODE
-from pcaqs_airflow.core.fidelity.fitting import choose_probes
-from pcaqs_airflow.core.fidelity.probes import Probes
+from pcaqs_airflow.core.fidelity.bins import Bins
+from pcaqs_airflow.core.fidelity.fitting import choose_bins
 from pcaqs_airflow.core.fidelity.summary import Summary, summarise
-from pcaqs_airflow.tables.encoding import Encoding
+from pcaqs_airflow.io.encoding import Encoding
 
-__all__ = ["Probes", "Reference", "Summary", "fit_probes", "summarise"]
+__all__ = ["Bins", "Reference", "Summary", "fit_bins", "summarise"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Reference:
     rows: int
     encoding: Encoding
     pilot: Pilot
-    probes: Probes
+    bins: Bins
     summary: Summary
 
     @property
@@ -33,8 +33,8 @@ class Reference:
         return pa.ipc.read_schema(pa.py_buffer(self.serialized_schema))
 
 
-def fit_probes(encoding: Encoding, pilot: Pilot, seed: int) -> Probes:
+def fit_bins(encoding: Encoding, pilot: Pilot, seed: int) -> Bins:
     """Choose the gate's own bins and projections, which are independent of the sampler's."""
     identifiers = np.array([column.identifier for column in encoding.numbers], bool)
     labels = max((len(column.vocabulary) for column in encoding.categories), default=0)
-    return choose_probes(pilot.features, identifiers, FIRST_CATEGORY_CODE + labels, seed)
+    return choose_bins(pilot.features, identifiers, FIRST_CATEGORY_CODE + labels, seed)

@@ -13,15 +13,9 @@ from pcaqs_airflow.core.randomness import Hashes, mix, uniforms
 from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.gate.examination import Examination
 from pcaqs_airflow.gate.schema import conform
-from pcaqs_airflow.tables.encoding import (
-    is_number,
-    is_text,
-    number_arrays,
-    number_places,
-    plain_type,
-)
-from pcaqs_airflow.tables.hashing import hash_rows
-from pcaqs_airflow.tables.table import Chunk, Table
+from pcaqs_airflow.io.encoding import is_number, is_text, number_arrays, number_places, plain_type
+from pcaqs_airflow.io.hashing import hash_rows
+from pcaqs_airflow.io.table import Chunk, Table
 
 _MOST_ROWS = 65_536
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pyarrow as pa
 
-from pcaqs_airflow.tables.encoding import is_number, is_text, plain, plain_type
+from pcaqs_airflow.io.encoding import is_number, is_text, plain, plain_type
 
 
 class MistypedError(Exception):

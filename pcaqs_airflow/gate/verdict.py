@@ -5,24 +5,24 @@ from __future__ import annotations
 from dataclasses import dataclass, fields, replace
 
 from pcaqs_airflow import __version__
+from pcaqs_airflow.config import Settings
 from pcaqs_airflow.core.design import Design
 from pcaqs_airflow.engines import Engine, single_threaded_blas
-from pcaqs_airflow.gate.checkpoint import CheckpointResult, run_checkpoint
-from pcaqs_airflow.gate.evidence import Evidence, SampleEvidence, streamed
 from pcaqs_airflow.gate.examination import Examination, examine
-from pcaqs_airflow.gate.expectations import ExpectSampleNotToRepeatRows
+from pcaqs_airflow.gate.gx.checkpoint import CheckpointResult, run_checkpoint
+from pcaqs_airflow.gate.gx.evidence import Evidence, SampleEvidence, streamed
+from pcaqs_airflow.gate.gx.expectations import ExpectSampleNotToRepeatRows
+from pcaqs_airflow.gate.gx.own_suite import own_expectations
+from pcaqs_airflow.gate.gx.user_frame import needed_frame
+from pcaqs_airflow.gate.gx.user_suite import user_expectations
 from pcaqs_airflow.gate.metrics import metric_limits
-from pcaqs_airflow.gate.own_suite import own_expectations
-from pcaqs_airflow.gate.portraits import column_reports
 from pcaqs_airflow.gate.reference import Reference
 from pcaqs_airflow.gate.repeats import find_repeats
-from pcaqs_airflow.gate.report import Drift, Metric, Report
-from pcaqs_airflow.gate.user_frame import needed_frame
-from pcaqs_airflow.gate.user_suite import user_expectations
-from pcaqs_airflow.gate.wording import assertion_of, caveats, verdict_of
-from pcaqs_airflow.settings import Settings
+from pcaqs_airflow.gate.report.model import Drift, Metric, Report
+from pcaqs_airflow.gate.report.pictures import column_reports
+from pcaqs_airflow.gate.report.wording import assertion_of, caveats, verdict_of
+from pcaqs_airflow.io.table import Table
 from pcaqs_airflow.storage import Connections
-from pcaqs_airflow.tables.table import Table
 
 
 @dataclass(frozen=True)

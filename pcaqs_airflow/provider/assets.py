@@ -10,8 +10,8 @@ from typing import Any
 from airflow.sdk import Asset, AssetAlias
 from airflow.sdk.definitions.asset import AssetRef
 
+from pcaqs_airflow.config import parsers
 from pcaqs_airflow.provider.datasets import file_dataset
-from pcaqs_airflow.settings import parsers
 
 _EVENT_FACTS = ("destination", "rows", "source_rows", "metrics", "sha256", "as_of", "run", "report")
 # A template, or a character at which Airflow would cut the URI, so that two files shared one.

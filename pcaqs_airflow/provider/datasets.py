@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pcaqs_airflow.io.address import Address
 from pcaqs_airflow.redaction import redact
-from pcaqs_airflow.tables.address import Address
 
 if TYPE_CHECKING:
     from pcaqs_airflow.storage import Connections

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from pcaqs_airflow.provider.datasets import Dataset, dataset_at
 
 if TYPE_CHECKING:
-    from pcaqs_airflow.gate.report import Assertion
-    from pcaqs_airflow.stages import Job
+    from pcaqs_airflow.gate.report.model import Assertion
+    from pcaqs_airflow.pipeline import Job
 
 log = logging.getLogger(__name__)
 
@@ -78,10 +78,10 @@ def _trace(job: Job, stage: str, result: Mapping[str, Any]) -> Lineage | None:
 
 
 def _assertions(job: Job) -> list[Assertion]:
-    from pcaqs_airflow.gate.report import Report
+    from pcaqs_airflow.gate.report.model import Report
 
     manifest = job.run.manifest("validate")
     if manifest is None:
         return []
-    stored = job.run.shelf("validate").get_bytes(manifest.file("report.json"))
+    stored = job.run.store("validate").get_bytes(manifest.file("report.json"))
     return Report.from_json(stored).assertions

@@ -14,9 +14,9 @@ from urllib.parse import unquote
 from airflow.providers.common.compat.sdk import conf, mask_secret
 from airflow.sdk import BaseOperator, XComArg
 
+from pcaqs_airflow.config import HIDDEN, OPTIONS, Settings, check_names, parsers
 from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.redaction import redact
-from pcaqs_airflow.settings import HIDDEN, OPTIONS, Settings, check_names, parsers
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -59,7 +59,9 @@ def lists_every_option(init: Function) -> Function:
     """Name the options in a signature, where `default_args`, `partial` and `help` look."""
     *named, rest = inspect.signature(init).parameters.values()
     options = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in OPTIONS
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+        for name in OPTIONS
+        if name != "job"
     ]
     init.__signature__ = inspect.Signature([*named, *options, rest])  # type: ignore[attr-defined]
     return init

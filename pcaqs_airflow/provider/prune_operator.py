@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from pcaqs_airflow.config import Option, parsers
+from pcaqs_airflow.config.uses import IDLE_HOURS, KEEP_RUNS
 from pcaqs_airflow.provider.connections import AirflowConnections
 from pcaqs_airflow.provider.options import workdir_or_default
 from pcaqs_airflow.provider.task import PcaqsOperator
-from pcaqs_airflow.settings import Option, parsers
-from pcaqs_airflow.settings.uses import IDLE_HOURS, KEEP_RUNS
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -45,8 +45,8 @@ class PruneRunsOperator(PcaqsOperator):
         self.keep, self.idle_hours = keep, idle_hours
 
     def work(self, context: Context) -> dict[str, Any]:
-        from pcaqs_airflow.history.prune import prune
         from pcaqs_airflow.provider.run_names import job_folder
+        from pcaqs_airflow.runs.prune import prune
         from pcaqs_airflow.storage import locate
 
         connections, task = AirflowConnections(), context["ti"]

@@ -14,12 +14,12 @@ from airflow.utils.session import create_session
 from fastapi import Depends, FastAPI, HTTPException, Query
 from fastapi.responses import HTMLResponse
 
-from pcaqs_airflow.artifacts import RunFolder
 from pcaqs_airflow.errors import PcaqsError
 from pcaqs_airflow.provider.connections import AirflowConnections
 from pcaqs_airflow.provider.report_link import ROUTE, ReportLink, reference_in
 from pcaqs_airflow.provider.run_names import belongs_to
 from pcaqs_airflow.redaction import redact
+from pcaqs_airflow.runs.folder import RunFolder
 from pcaqs_airflow.storage import OBJECT_STORES, locate
 
 # In any other scheme, such as http or sftp, a URI could send this server to a host of its choice.
@@ -64,7 +64,7 @@ def report(
     try:
         run = RunFolder(locate(workdir, AirflowConnections()), name)
         if manifest := run.manifest("validate"):
-            page = run.shelf("validate").get_bytes(manifest.file("report.html"))
+            page = run.store("validate").get_bytes(manifest.file("report.html"))
             return HTMLResponse(page, headers=_HEADERS)
         cause = "The run was pruned or cleared, or the API server cannot see the workdir."
     except (PcaqsError, OSError) as error:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from itertools import count
 
-from pcaqs_airflow.artifacts import RunFolder, folder_name
-from pcaqs_airflow.artifacts.run_folder import MANIFEST
+from pcaqs_airflow.runs.folder import MANIFEST, RunFolder, folder_name
 from pcaqs_airflow.storage import Location
 
 
@@ -35,4 +34,4 @@ def _run_folder(dag_id: str, run_id: str) -> str:
 
 
 def _was_judged(run: RunFolder) -> bool:
-    return any((run.shelf(stage).folder / MANIFEST).info() for stage in ("validate", "publish"))
+    return any((run.store(stage).folder / MANIFEST).info() for stage in ("validate", "publish"))

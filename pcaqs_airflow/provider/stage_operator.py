@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from airflow.sdk import XComArg
 from airflow.sdk.bases.operator import BaseOperatorMeta
 
+from pcaqs_airflow.config import HIDDEN, STAGES, Settings
 from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.provider.connections import AirflowConnections
 from pcaqs_airflow.provider.lineage import Lineage, trace
 from pcaqs_airflow.provider.options import TaskOptions, lists_every_option, take_options
 from pcaqs_airflow.provider.task import PcaqsOperator, ProgressLog
-from pcaqs_airflow.settings import HIDDEN, STAGES, Settings
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from pcaqs_airflow.stages import Job
+    from pcaqs_airflow.pipeline import Job
 
 
 class _OwnParams(BaseOperatorMeta):
@@ -68,7 +68,7 @@ class StageOperator(PcaqsOperator, metaclass=_OwnParams):
         return super().render_template(content, *args, **kwargs)
 
     def work(self, context: Context) -> dict[str, Any]:
-        from pcaqs_airflow.stages import Job  # Too heavy for DAG parsing.
+        from pcaqs_airflow.pipeline import Job
 
         self.options.mask_secrets()
         workdir, name = self.find_run(context)
@@ -97,7 +97,7 @@ class StageOperator(PcaqsOperator, metaclass=_OwnParams):
         return self.run["workdir"], self.run["run"]
 
     def run_stage(self, job: Job, context: Context) -> dict[str, Any]:
-        from pcaqs_airflow.stages import run_stage
+        from pcaqs_airflow.pipeline import run_stage
 
         result: dict[str, Any] = {}
         try:

@@ -18,7 +18,7 @@ from pcaqs_airflow.provider.stage_operator import StageOperator
 if TYPE_CHECKING:
     from airflow.sdk import Asset, Context
 
-    from pcaqs_airflow.stages import Job
+    from pcaqs_airflow.pipeline import Job
 
 
 class FitPCAOperator(StageOperator):

@@ -10,11 +10,11 @@ from typing import Any
 from airflow.sdk import Asset, TaskGroup, XComArg
 
 from pcaqs_airflow import operators
+from pcaqs_airflow.config import OPTIONS
+from pcaqs_airflow.config.files import load_settings
 from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.provider.options import take_options
 from pcaqs_airflow.provider.stage_operator import StageOperator
-from pcaqs_airflow.settings import OPTIONS
-from pcaqs_airflow.settings.files import load_settings
 
 _GROUP_ARGUMENTS = frozenset(inspect.signature(TaskGroup.__init__).parameters)
 

@@ -1,1 +1,1 @@
-"""The method over whole tables, in three reads: survey, stratify, select."""
+"""The method over whole tables, in three reads: profile, stratify, select."""

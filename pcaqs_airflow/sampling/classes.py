@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pcaqs_airflow.config import Settings
 from pcaqs_airflow.core.allocation import Counts, round_shares, shares_with_minimums
 from pcaqs_airflow.core.randomness import Hashes, stream
 from pcaqs_airflow.errors import SettingsError
-from pcaqs_airflow.settings import Settings
-from pcaqs_airflow.tables.encoding import plain
-from pcaqs_airflow.tables.hashing import hash_rows
-from pcaqs_airflow.tables.table import take_rows
+from pcaqs_airflow.io.encoding import plain
+from pcaqs_airflow.io.hashing import hash_rows
+from pcaqs_airflow.io.table import take_rows
 
 MOST_CLASSES = 100_000
 

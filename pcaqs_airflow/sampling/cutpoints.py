@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+from pcaqs_airflow.config import Settings
 from pcaqs_airflow.core import grid_shape
 from pcaqs_airflow.core.randomness import stream
 from pcaqs_airflow.core.strata import Grid, quantile_grid
 from pcaqs_airflow.sampling.classes import class_quotas
-from pcaqs_airflow.sampling.survey import Survey
-from pcaqs_airflow.settings import Settings
+from pcaqs_airflow.sampling.profile import TableProfile
 
 _MOST_AUTOMATIC_CELLS = 1024
 
 
-def choose_grid(survey: Survey, settings: Settings) -> Grid:
-    size = int(class_quotas(survey.classes, survey.rows, settings).sum())
+def choose_grid(profile: TableProfile, settings: Settings) -> Grid:
+    size = int(class_quotas(profile.classes, profile.rows, settings).sum())
     cells = size / _rows_per_stratum(settings)
-    if survey.classes and settings.selection == "random":
-        cells /= len(survey.classes.counts)
-    shape = _shape(survey, settings, size, min(cells, _MOST_AUTOMATIC_CELLS))
+    if profile.classes and settings.selection == "random":
+        cells /= len(profile.classes.counts)
+    shape = _shape(profile, settings, size, min(cells, _MOST_AUTOMATIC_CELLS))
     return quantile_grid(
-        survey.pilot_scores(len(shape)),
+        profile.pilot_scores(len(shape)),
         shape,
         isolate_ties=not (settings.bins or settings.preset),
         neighbours=settings.smoothing or 0,
@@ -37,12 +37,12 @@ def _rows_per_stratum(settings: Settings) -> int:
     """How many sampled rows an automatic stratum should have."""
     if settings.keyed:
         # When a refit moves the strata, about 0.6 / sqrt(this) of the keys change.
-        return 16 if settings.reuse else 128
+        return 128
     return 8 if settings.selection == "random" and settings.allocation == "exact" else 32
 
 
-def _shape(survey: Survey, settings: Settings, size: int, cells: float) -> list[int]:
-    components, rule, bins = survey.components, settings.components, settings.bins
+def _shape(profile: TableProfile, settings: Settings, size: int, cells: float) -> list[int]:
+    components, rule, bins = profile.components, settings.components, settings.bins
     if settings.preset:
         preset = grid_shape.PRESETS[settings.preset]
         count, bins = grid_shape.count_for_preset(components, preset), preset.bins
@@ -59,9 +59,9 @@ def _shape(survey: Survey, settings: Settings, size: int, cells: float) -> list[
     elif rule == "capped":
         count = grid_shape.count_capped(components)
     else:
-        pilot = survey.encoding.guides_of(survey.pilot.features).numbers
+        pilot = profile.encoding.guides_of(profile.pilot.features).numbers
         rng = stream(settings.seed, "cross-validation")
         count = grid_shape.count_by_cross_validation(
-            components, pilot, size / survey.rows, bins, cells, rng
+            components, pilot, size / profile.rows, bins, cells, rng
         )
     return grid_shape.even_shape(min(count, len(components.variances)), bins, cells)

@@ -10,22 +10,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pcaqs_airflow.artifacts import Shelf
+from pcaqs_airflow.config import Settings
 from pcaqs_airflow.core.allocation import Counts
 from pcaqs_airflow.core.design import Design
 from pcaqs_airflow.core.strata import Grid
 from pcaqs_airflow.engines import Engine
+from pcaqs_airflow.io.hashing import hash_rows
+from pcaqs_airflow.io.scratch import ScratchTable
+from pcaqs_airflow.io.table import Chunk, Table, row_count, take_rows
 from pcaqs_airflow.sampling import entities
 from pcaqs_airflow.sampling.classes import asked_size
 from pcaqs_airflow.sampling.cutpoints import choose_grid
+from pcaqs_airflow.sampling.profile import TableProfile, profile_table
 from pcaqs_airflow.sampling.quotas import set_quotas
 from pcaqs_airflow.sampling.select import Emit, Result, Selection
 from pcaqs_airflow.sampling.stratify import Strata, stratify_table
-from pcaqs_airflow.sampling.survey import Survey, survey_table
-from pcaqs_airflow.settings import Settings
-from pcaqs_airflow.tables.hashing import hash_rows
-from pcaqs_airflow.tables.scratch import ScratchTable
-from pcaqs_airflow.tables.table import Chunk, Table, row_count, take_rows
+from pcaqs_airflow.storage.artifacts import ArtifactStore
 
 
 @dataclass(frozen=True)
@@ -44,30 +44,30 @@ def keep_rows(index: int, data: pa.Table) -> pa.Table:
 
 def draw(
     table: Table,
-    survey: Survey,
+    profile: TableProfile,
     grid: Grid,
     strata: Strata,
     settings: Settings,
     engine: Engine,
-    strata_shelf: Shelf,
-    scratch: Shelf,
+    strata_store: ArtifactStore,
+    scratch: ArtifactStore,
     emit: Emit[Result],
 ) -> Draw[Result]:
     if strata.entities:
-        everyone = ScratchTable.pooling(strata_shelf, strata.entities)
+        everyone = ScratchTable.pooling(strata_store, strata.entities)
         return _draw_entities(table, everyone, settings, engine, scratch, emit)
-    quotas = set_quotas(survey, grid, strata, settings)
-    selection = Selection[Result](survey, strata, quotas, settings, engine, strata_shelf, scratch)
+    quotas = set_quotas(profile, grid, strata, settings)
+    selection = Selection[Result](profile, strata, quotas, settings, engine, strata_store, scratch)
     return Draw(quotas.design, selection.run(table, emit), quotas.classes)
 
 
 def draw_surveyed(
-    table: Table, survey: Survey, settings: Settings, engine: Engine, scratch: Shelf
+    table: Table, profile: TableProfile, settings: Settings, engine: Engine, scratch: ArtifactStore
 ) -> Draw[pa.Table]:
-    """Every step after the survey, with no gate and nothing kept."""
-    grid = choose_grid(survey, settings)
-    strata = stratify_table(table, survey, grid, settings, engine, scratch).strata
-    return draw(table, survey, grid, strata, settings, engine, scratch, scratch, keep_rows)
+    """Every step after the profile, with no gate and nothing kept."""
+    grid = choose_grid(profile, settings)
+    strata = stratify_table(table, profile, grid, settings, engine, scratch).strata
+    return draw(table, profile, grid, strata, settings, engine, scratch, scratch, keep_rows)
 
 
 def _draw_entities(
@@ -75,7 +75,7 @@ def _draw_entities(
     everyone: Table,
     settings: Settings,
     engine: Engine,
-    scratch: Shelf,
+    scratch: ArtifactStore,
     emit: Emit[Result],
 ) -> Draw[Result]:
     total = row_count(everyone)
@@ -90,15 +90,15 @@ def _draw_entities(
         preset=settings.preset,
         smoothing=settings.smoothing,
     )
-    shelf = Shelf(scratch.folder / "entity-draw")
+    store = ArtifactStore(scratch.folder / "entity-draw")
     hashes, rows = [], 0
     try:
-        survey = survey_table(everyone, as_rows, engine)
-        for part in draw_surveyed(everyone, survey, as_rows, engine, shelf).parts:
+        profile = profile_table(everyone, as_rows, engine)
+        for part in draw_surveyed(everyone, profile, as_rows, engine, store).parts:
             hashes.append(part[entities.HASH].to_numpy().copy())
             rows += int(pc.sum(part[entities.ROWS], min_count=0).as_py())
     finally:
-        shelf.folder.remove()
+        store.folder.remove()
     chosen, group_by, seed = np.sort(np.concatenate(hashes)), settings.group_by, settings.seed
 
     def select(chunk: Chunk) -> Result:

@@ -10,19 +10,19 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from pcaqs_airflow.artifacts import Shelf
-from pcaqs_airflow.artifacts.spill import SpillFile, bucket_count, read_bucket, write_spill
+from pcaqs_airflow.config import Settings
 from pcaqs_airflow.core.allocation import Counts
 from pcaqs_airflow.core.design import Pilot
 from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.jit import kernel
 from pcaqs_airflow.core.randomness import Hashes, stream, uniforms
 from pcaqs_airflow.engines import Engine
-from pcaqs_airflow.sampling.survey import Survey, pilot_hashes
-from pcaqs_airflow.settings import Settings
-from pcaqs_airflow.tables.hashing import hash_rows
-from pcaqs_airflow.tables.scratch import Piece, put_piece
-from pcaqs_airflow.tables.table import Chunk, Table, chunk_rows, even_sizes, regroup
+from pcaqs_airflow.io.hashing import hash_rows
+from pcaqs_airflow.io.scratch import Piece, put_piece
+from pcaqs_airflow.io.table import Chunk, Table, chunk_rows, even_sizes, regroup
+from pcaqs_airflow.sampling.profile import TableProfile, pilot_hashes
+from pcaqs_airflow.storage.artifacts import ArtifactStore
+from pcaqs_airflow.storage.spill import SpillFile, bucket_count, read_bucket, write_spill
 
 HASH, ROWS = "hash", "rows"
 
@@ -48,14 +48,14 @@ class Aggregator:
         cells: The (guiding category column, code) pairs that are counted.
     """
 
-    survey: Survey
+    profile: TableProfile
     settings: Settings
     null_columns: list[int]
     cells: list[tuple[int, int]]
 
     @classmethod
-    def fit(cls, survey: Survey, settings: Settings) -> Aggregator:
-        pilot = survey.encoding.guides_of(survey.pilot.features)
+    def fit(cls, profile: TableProfile, settings: Settings) -> Aggregator:
+        pilot = profile.encoding.guides_of(profile.pilot.features)
         missing = np.isnan(pilot.numbers).sum(axis=1)
         counts = {(-1, column): count for column, count in enumerate(missing)}
         for column, codes in enumerate(pilot.codes):
@@ -64,28 +64,28 @@ class Aggregator:
         mixed.sort(key=lambda cell: abs(counts[cell] - len(pilot) / 2))
         chosen = mixed[:_MOST_INDICATORS]
         nulls = [column for kind, column in chosen if kind < 0]
-        return cls(survey, settings, nulls, [cell for cell in chosen if cell[0] >= 0])
+        return cls(profile, settings, nulls, [cell for cell in chosen if cell[0] >= 0])
 
-    def spill(self, chunk: Chunk, features: Features, shelf: Shelf) -> SpillFile:
+    def spill(self, chunk: Chunk, features: Features, store: ArtifactStore) -> SpillFile:
         """Spill the chunk's share of each entity."""
         hashes = hash_rows(chunk.data, self.settings.group_by, self.settings.seed)
         distinct, index, counts = _factorise(hashes)
-        values = self._values(self.survey.encoding.guides_of(features))
+        values = self._values(self.profile.encoding.guides_of(features))
         means = np.zeros((len(values), len(distinct)), np.float32)
         _add_clipped(values, index, (_SCALE / counts).astype(np.float32), means)
         records = np.empty(len(distinct), _record(len(values)))
         records[HASH], records[ROWS] = distinct, counts
         records["means"] = np.rint(means).astype(np.int8).T
-        buckets = bucket_count(self.survey.rows, 2 * records.itemsize)
-        return write_spill(shelf, f"entities/spill/{chunk.index:06}.bin", records, buckets)
+        buckets = bucket_count(self.profile.rows, 2 * records.itemsize)
+        return write_spill(store, f"entities/spill/{chunk.index:06}.bin", records, buckets)
 
-    def table(self, files: list[SpillFile], engine: Engine, shelf: Shelf) -> list[Piece]:
+    def table(self, files: list[SpillFile], engine: Engine, store: ArtifactStore) -> list[Piece]:
         """Merge the spilled shares into one row an entity."""
-        nobody = self.survey.encoding.guides_of(self.survey.pilot.features.take(np.empty(0, int)))
+        nobody = self.profile.encoding.guides_of(self.profile.pilot.features.take(np.empty(0, int)))
         record = _record(len(self._values(nobody)))
 
         def merge(bucket: int) -> list[Piece]:
-            records = np.concatenate(list(read_bucket(shelf, files, bucket, record)))
+            records = np.concatenate(list(read_bucket(store, files, bucket, record)))
             if not len(records):
                 return []
             distinct, index, _ = _factorise(records[HASH])
@@ -94,17 +94,17 @@ class Aggregator:
             columns = {f"total_{j}": column for j, column in enumerate(totals.T.copy())}
             data = pa.table({HASH: distinct, ROWS: np.bincount(index, records[ROWS]), **columns})
             parts = regroup([data], even_sizes(len(data), chunk_rows(data.schema)))
-            return [put_piece(shelf, f"entities/{bucket}-{j}", p) for j, p in enumerate(parts)]
+            return [put_piece(store, f"entities/{bucket}-{j}", p) for j, p in enumerate(parts)]
 
         buckets = [[bucket] for bucket in range(len(files[0].checksums))]
         pieces = [piece for some in engine.map(merge, buckets, "Grouping") for piece in some]
-        (shelf.folder / "entities/spill").remove()
+        (store.folder / "entities/spill").remove()
         return pieces
 
     def _values(self, guides: Features) -> NDArray[np.float32]:
         numbers = guides.numbers
         if len(numbers) > _MOST_NUMBERS:
-            components = self.survey.components
+            components = self.profile.components
             scores = components.scores(numbers, _MOST_NUMBERS)
             numbers = (scores / np.sqrt(components.variances[: len(scores), None])).astype("f4")
         flags = [np.isnan(guides.numbers[column]) for column in self.null_columns]
@@ -113,14 +113,14 @@ class Aggregator:
 
 
 def pilot_part(
-    survey: Survey, settings: Settings, chunks: int, chunk: Chunk, features: Features
+    profile: TableProfile, settings: Settings, chunks: int, chunk: Chunk, features: Features
 ) -> PilotPart:
     """The chunk's share of a pilot of whole entities, which the gate's limits need."""
     hashes = pilot_hashes(chunk.data, settings.group_by, settings.seed)
-    rows = np.flatnonzero(uniforms(hashes) <= survey.pilot_entity_rate)
+    rows = np.flatnonzero(uniforms(hashes) <= profile.pilot_entity_rate)
     _, index, sizes = _factorise(hashes[rows])
-    most = len(survey.pilot.features) / chunks  # So that one giant entity cannot flood it.
-    chances = np.minimum(survey.pilot_rate / survey.pilot_entity_rate, most / sizes[index])
+    most = len(profile.pilot.features) / chunks  # So that one giant entity cannot flood it.
+    chances = np.minimum(profile.pilot_rate / profile.pilot_entity_rate, most / sizes[index])
     kept = stream(settings.seed, "entity pilot", chunk.index).random(len(rows)) < chances
     rows = rows[kept]
     return PilotPart(features.take(rows), hashes[rows], 1 / np.minimum(chances[kept], 1))

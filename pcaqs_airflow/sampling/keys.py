@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from pcaqs_airflow.artifacts import Shelf
-from pcaqs_airflow.artifacts.spill import SpillFile, bucket_count, read_bucket, write_spill
+from pcaqs_airflow.config import Settings
 from pcaqs_airflow.core.allocation import Counts, Tallies
 from pcaqs_airflow.core.randomness import Hashes
 from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.errors import SourceError
-from pcaqs_airflow.settings import Settings
-from pcaqs_airflow.tables.hashing import hash_rows, is_missing
-from pcaqs_airflow.tables.table import Chunk, Table, take_rows
+from pcaqs_airflow.io.hashing import hash_rows, is_missing
+from pcaqs_airflow.io.table import Chunk, Table, take_rows
+from pcaqs_airflow.storage.artifacts import ArtifactStore
+from pcaqs_airflow.storage.spill import SpillFile, bucket_count, read_bucket, write_spill
 
 _RECORD = np.dtype([("hash", np.uint64), ("stratum", np.uint32)])
 _SUSPECTS = 64
@@ -48,14 +48,14 @@ def glance_at_keys(chunk: Chunk, hashes: Hashes, settings: Settings) -> None:
 
 
 def spill_keys(
-    chunk: Chunk, strata: Counts, rows: int, settings: Settings, shelf: Shelf
+    chunk: Chunk, strata: Counts, rows: int, settings: Settings, store: ArtifactStore
 ) -> SpillFile:
     """`strata` numbers the chunk's own strata, and `rows` counts the whole table."""
     records = np.empty(len(strata), _RECORD)
     records["hash"] = hash_rows(chunk.data, settings.key, settings.seed)
     records["stratum"] = strata
     name = f"keys/{chunk.index:06}.bin"
-    return write_spill(shelf, name, records, bucket_count(rows, 2 * _RECORD.itemsize))
+    return write_spill(store, name, records, bucket_count(rows, 2 * _RECORD.itemsize))
 
 
 def index_keys(
@@ -64,12 +64,12 @@ def index_keys(
     chunks: Tallies,
     settings: Settings,
     engine: Engine,
-    shelf: Shelf,
+    store: ArtifactStore,
 ) -> KeyIndex:
     """Count the spilled keys, and raise if one is repeated."""
 
     def count(bucket: int) -> tuple[tuple[Counts, Counts], Hashes]:
-        hashes, strata = _read(shelf, files, chunks, bucket)
+        hashes, strata = _read(store, files, chunks, bucket)
         counts = np.bincount(strata)
         return (np.flatnonzero(counts), counts[counts > 0]), _repeated(hashes)
 
@@ -86,13 +86,13 @@ def index_keys(
 
 
 def last_hashes(
-    index: KeyIndex, chunks: Tallies, quotas: Counts, engine: Engine, shelf: Shelf
+    index: KeyIndex, chunks: Tallies, quotas: Counts, engine: Engine, store: ArtifactStore
 ) -> Hashes:
     """For each stratum with a quota, the largest hash that it keeps."""
 
     def find(task: tuple[int, Counts, Counts]) -> tuple[Counts, Hashes]:
         bucket, wanted, ranks = task
-        hashes, strata = _read(shelf, index.files, chunks, bucket)
+        hashes, strata = _read(store, index.files, chunks, bucket)
         by_hash = np.argsort(hashes)
         strata = strata[by_hash].astype(np.min_scalar_type(len(quotas)))  # Narrow ones sort faster.
         order = np.argsort(strata, kind="stable")
@@ -116,9 +116,9 @@ def _deciding_buckets(buckets: Tallies, quotas: Counts) -> Iterator[tuple[int, C
 
 
 def _read(
-    shelf: Shelf, files: list[SpillFile], chunks: Tallies, bucket: int
+    store: ArtifactStore, files: list[SpillFile], chunks: Tallies, bucket: int
 ) -> tuple[Hashes, Counts]:
-    parts = list(read_bucket(shelf, files, bucket, _RECORD))
+    parts = list(read_bucket(store, files, bucket, _RECORD))
     strata = [groups[part["stratum"]] for part, (groups, _) in zip(parts, chunks, strict=True)]
     return np.concatenate([part["hash"] for part in parts]), np.concatenate(strata)
 

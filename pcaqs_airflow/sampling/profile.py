@@ -1,183 +1,209 @@
-"""Decide from the first read what each column is, and whether it steers selection."""
+"""The first read: moments, class counts and a uniform pilot, from which the PCA is fitted."""
 
 from __future__ import annotations
 
-import logging
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from operator import add
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
+from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config.sampling import MOST_COMPONENTS
+from pcaqs_airflow.core.allocation import Counts
+from pcaqs_airflow.core.design import Pilot
+from pcaqs_airflow.core.features import LARGEST_NUMBER
 from pcaqs_airflow.core.moments import Moments
-from pcaqs_airflow.core.scaling import centre_and_scale
-from pcaqs_airflow.errors import SettingsError, SourceError
-from pcaqs_airflow.settings import Settings
-from pcaqs_airflow.tables.encoding import (
+from pcaqs_airflow.core.pca import Components, fit_components
+from pcaqs_airflow.core.randomness import Hashes, mix, stream, uniforms
+from pcaqs_airflow.engines import Engine, single_threaded_blas
+from pcaqs_airflow.errors import SourceError
+from pcaqs_airflow.io.columns import MOST_COLUMNS
+from pcaqs_airflow.io.encoding import (
     LONGEST_LABEL_BYTES,
-    CategoryColumn,
     Encoding,
-    NumberColumn,
     is_text,
     number_arrays,
     number_places,
-    plain_type,
+    text_bytes,
 )
+from pcaqs_airflow.io.hashing import check_hashable, hash_rows
+from pcaqs_airflow.io.table import Chunk, Table, row_count, take_rows
+from pcaqs_airflow.sampling.classes import Classes
+from pcaqs_airflow.sampling.keys import glance_at_keys
+from pcaqs_airflow.sampling.roles import profile_columns
 
-log = logging.getLogger(__name__)
-
-KEY = "named as key or group_by"
-NOT_CHOSEN = "not in guide_by"
-IDENTIFIER = "an id"
-CONSTANT = "constant"
-EMPTY = "no values"
-TEXT = "ids or free text"
-NESTED = "nested"
-
-_LARGEST_VOCABULARY = 250
-_LEAST_SHARE = 0.001
-_LEAST_ROWS_FOR_ID = 100
-_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|uuid))$|[a-z]I[dD]$")
+_PILOT_ROWS = 65_536
+_LEAST_PILOT_ROWS = 4_096
+_PILOT_VALUES = 2**23
+_PILOT_ROWS_PER_ENTITY = 16
 
 
-def profile_columns(
-    schema: pa.Schema,
-    pilot: pa.Table,
-    moments: Moments,
-    nulls: Mapping[str, int],
-    settings: Settings,
-) -> Encoding:
-    """`nulls` has the null count of each column that is not read as numbers."""
-    numbers = _number_columns(schema, pilot, moments, settings)
-    categories = [
-        _category_column(schema.field(name), pilot[name], count, moments.rows, settings)
-        for name, count in nulls.items()
-    ]
-    if not any(column.unused is None for column in Encoding(numbers, categories).columns):
-        numbers = [
-            replace(column, unused=None, identifier=False)
-            if column.unused == IDENTIFIER
-            else column
-            for column in numbers
-        ]
-    return Encoding(numbers, categories)
+@dataclass(frozen=True)
+class TableProfile:
+    """What the first read learned.
+
+    Attributes:
+        encoding: Covers every column; `components` covers `encoding.guides().numbers`.
+        pilot_rate: The chance that each row had of entering the pilot.
+        pilot_entity_rate: With `group_by`, a share of the entities that is enough for a pilot.
+    """
+
+    rows: int
+    encoding: Encoding
+    pilot: Pilot
+    components: Components
+    pilot_rate: float
+    classes: Classes | None = None
+    pilot_classes: Counts | None = None
+    pilot_entity_rate: float = 1.0
+
+    def pilot_scores(self, count: int) -> NDArray[np.float64]:
+        return self.components.scores(self.encoding.guides_of(self.pilot.features).numbers, count)
 
 
-def check_usable(encoding: Encoding, settings: Settings) -> None:
-    """Refuse a table that these settings cannot sample, or whose sample cannot be checked."""
-    for column in encoding.categories:
-        if column.name in settings.guide_by and column.unused in (TEXT, NESTED):
-            raise SettingsError(
-                f"guide_by names {column.name!r}, which cannot steer a sample "
-                f"({column.unused}). Name columns of numbers, dates or categories."
-            )
-    if settings.weighted and settings.weight_column in encoding.names:
-        raise SettingsError(
-            f"The source already has a column {settings.weight_column!r}, which the sample's "
-            "weights would replace. Give weight_column another name, or exclude that column."
-        )
-    usable = [column for column in encoding.numbers if column.unused not in (KEY, EMPTY)]
-    if not (usable or any(column.vocabulary for column in encoding.categories)):
-        reasons = _describe_unused(encoding) or "only the nulls of text or nested columns"
-        raise SourceError(
-            f"No column can guide the sample ({reasons}). "
-            "Add a column of numbers, dates, booleans or categories."
-        )
+def profile_table(table: Table, settings: Settings, engine: Engine) -> TableProfile:
+    rows, places = row_count(table), number_places(table.schema)
+    _check(table.schema, rows, len(places), settings)
+    width = max(len(places), len(table.schema))
+    pilot_rows = min(max(_PILOT_VALUES // width, _LEAST_PILOT_ROWS), _PILOT_ROWS)
+    reader = _Reader(settings, places, min(pilot_rows / rows, 1), pilot_rows)
+    found = reduce(add, engine.map(partial(_survey_chunk, reader), table.shards(), "Fitting"))
 
-
-def log_roles(encoding: Encoding) -> None:
-    guides = encoding.guides()
-    nulls_only = {column.name for column in guides.categories if not column.vocabulary}
-    names = [f"{name} (its nulls)" if name in nulls_only else name for name in guides.names]
-    log.info("Guiding the sample: %s", _listed(names) or "no column varies")
-    if unused := _describe_unused(encoding):
-        log.info("Not guiding, but kept: %s", unused)
-
-
-def _describe_unused(encoding: Encoding) -> str:
-    guiding = set(encoding.guides().names)
-    by_reason: dict[str, dict[str, None]] = {}
-    for column in encoding.columns:
-        if column.unused and column.name not in guiding:
-            by_reason.setdefault(column.unused, {})[column.name] = None
-    return "; ".join(f"{reason}: {_listed(list(names))}" for reason, names in by_reason.items())
-
-
-def _listed(names: Sequence[str], most: int = 40) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
-
-
-def _set_aside(name: str, settings: Settings) -> str | None:
-    if settings.guide_by and name in settings.guide_by:
-        return None
-    if name in settings.key or name in settings.group_by:
-        return KEY
-    return NOT_CHOSEN if settings.guide_by else None
-
-
-def _number_columns(
-    schema: pa.Schema, pilot: pa.Table, moments: Moments, settings: Settings
-) -> list[NumberColumn]:
-    places = number_places(schema)
-    means, sds, present, varies = moments.means, moments.sds, moments.present, moments.varies
-    columns = []
-    for index, values in enumerate(number_arrays(pilot, places)):
-        name, element = places[index]
-        unused = _set_aside(name, settings)
-        identifier = unused == KEY or (
-            name not in settings.guide_by
-            and _is_identifier(schema.field(name), pilot[name], moments, index)
-        )
-        if not present[index]:
-            unused = unused or EMPTY
-        elif not varies[index] and present[index] == moments.rows:
-            unused = unused or CONSTANT
-        elif identifier:
-            unused = unused or IDENTIFIER
-        centre, scale = centre_and_scale(values, float(means[index]), float(sds[index]))
-        columns.append(NumberColumn(name, element, centre, scale, unused, identifier))
-    return columns
-
-
-def _is_identifier(field: pa.Field, pilot: pa.ChunkedArray, moments: Moments, index: int) -> bool:
-    """Integers that never repeat, and either count up or are named as ids are."""
-    if not pa.types.is_integer(plain_type(field.type)) or len(pilot) < _LEAST_ROWS_FOR_ID:
-        return False
-    counts_up = moments.rows - 1 <= moments.highs[index] - moments.lows[index] < 2 * moments.rows
-    if not (counts_up or _ID_NAME.search(field.name)) or pilot.null_count:
-        return False
-    return bool(np.diff(np.sort(pilot.to_numpy())).all())
-
-
-def _category_column(
-    field: pa.Field, pilot: pa.ChunkedArray, nulls: int, rows: int, settings: Settings
-) -> CategoryColumn:
-    text = is_text(field.type)
-    labelled = text and field.name not in settings.group_by
-    vocabulary, distinct = _vocabulary(pilot) if labelled else ([], 0)
-    reason = None
-    if nulls == rows:
-        reason = EMPTY
-    elif not nulls and not vocabulary:
-        reason = TEXT if text else NESTED
-    elif not nulls and distinct == 1:
-        reason = CONSTANT
-    return CategoryColumn(field.name, vocabulary, _set_aside(field.name, settings) or reason)
-
-
-def _vocabulary(pilot: pa.ChunkedArray) -> tuple[list[str], int]:
-    """The values that act as categories, commonest first, and the count of distinct values."""
-    tally = pc.value_counts(pilot.drop_null())
-    values, counts = tally.field("values"), tally.field("counts").to_numpy()
-    seen = int(counts.sum())
-    few = len(counts) <= min(_LARGEST_VOCABULARY, max(seen // 2, 1))
-    least = 1 if few else max(_LEAST_SHARE * seen, 2 if seen < 1000 else 5)
-    common = np.flatnonzero(
-        (counts >= least) & (pc.binary_length(values).to_numpy() <= LONGEST_LABEL_BYTES)
+    sampled = pa.concat_tables(found.pilot).combine_chunks()
+    encoding = profile_columns(table.schema, sampled, found.moments, found.nulls, settings)
+    features = encoding.encode(sampled)
+    profile = TableProfile(
+        rows,
+        encoding,
+        Pilot(features),
+        _fit(found.moments, encoding, encoding.guides_of(features).numbers),
+        reader.pilot_rate,
     )
-    ranked = sorted(zip(-counts[common], values.take(common).to_pylist(), strict=True))
-    labels = [value.decode(errors="surrogateescape") for _, value in ranked[:_LARGEST_VOCABULARY]]
-    return labels, len(counts)
+    if found.classes:
+        index = np.searchsorted(found.classes.hashes, np.concatenate(found.pilot_class_hashes))
+        profile = replace(profile, classes=found.classes, pilot_classes=index)
+    if len(found.first_entities) == reader.pilot_entities:
+        rate = max(float(uniforms(found.first_entities)[-1]), reader.pilot_rate)
+        profile = replace(profile, pilot_entity_rate=rate)
+    return profile
+
+
+def pilot_hashes(data: pa.Table, names: tuple[str, ...], seed: int) -> Hashes:
+    """Hashes for entering a pilot, independent of those for entering the sample."""
+    return mix(hash_rows(data, names, seed))
+
+
+def _check(schema: pa.Schema, rows: int, numbers: int, settings: Settings) -> None:
+    if not rows:
+        cause = "No row of the source matches where" if settings.where else "The source has no rows"
+        raise SourceError(f"{cause}, so there is nothing to sample. Check that it was loaded.")
+    if numbers > MOST_COLUMNS:
+        raise SourceError(
+            f"With its fixed-size lists the source has {numbers:,} number columns, and the limit "
+            f"is {MOST_COLUMNS:,}. Choose fewer with columns or exclude."
+        )
+    check_hashable("stratify_by", settings.stratify_by, schema)
+    check_hashable("group_by", settings.group_by, schema)
+    check_hashable("key", settings.key if settings.keyed else (), schema)
+
+
+def _fit(moments: Moments, encoding: Encoding, pilot: NDArray[np.float32]) -> Components:
+    guiding = np.array([not column.unused for column in encoding.numbers], bool)
+    guides = encoding.guides().numbers
+    centres = np.array([column.centre for column in guides])
+    scales = np.array([column.scale for column in guides])
+    sds = moments.sds[guiding]
+    with np.errstate(over="ignore"):
+        means = (moments.means[guiding] / 2 - centres / 2) / scales * 2
+    factors = np.divide(scales, sds, out=np.zeros_like(sds), where=sds > 0)
+    correlations = moments.correlations()
+    with single_threaded_blas():
+        return fit_components(
+            None if correlations is None else correlations[np.ix_(guiding, guiding)],
+            pilot,
+            means.clip(-LARGEST_NUMBER, LARGEST_NUMBER),
+            factors,
+            MOST_COMPONENTS,
+        )
+
+
+@dataclass(frozen=True)
+class _Reader:
+    settings: Settings
+    places: list[tuple[str, int | None]]
+    pilot_rate: float
+    pilot_rows: int
+
+    @property
+    def pilot_entities(self) -> int:
+        return self.pilot_rows // _PILOT_ROWS_PER_ENTITY
+
+
+@dataclass
+class _Findings:
+    """What some chunks showed. `first_entities` has the smallest hashes of entities."""
+
+    moments: Moments
+    nulls: dict[str, int]
+    pilot: list[pa.Table]
+    classes: Classes | None
+    pilot_class_hashes: list[Hashes]
+    first_entities: Hashes
+    pilot_entities: int
+
+    def __add__(self, other: _Findings) -> _Findings:
+        self.moments += other.moments
+        self.nulls = {name: count + other.nulls[name] for name, count in self.nulls.items()}
+        self.pilot += other.pilot
+        if len(self.pilot) > 256:  # Tiny tables cost more than the rows in them.
+            self.pilot = [pa.concat_tables(self.pilot).combine_chunks()]
+        if self.classes and other.classes:
+            self.classes += other.classes
+        self.pilot_class_hashes += other.pilot_class_hashes
+        entities = np.union1d(self.first_entities, other.first_entities)
+        self.first_entities = entities[: self.pilot_entities]
+        return self
+
+
+def _survey_chunk(reader: _Reader, chunk: Chunk) -> _Findings:
+    data, settings = chunk.data, reader.settings
+    if settings.keyed:  # So that the cutpoints do not depend on the order of the rows.
+        hashes = pilot_hashes(data, settings.key, settings.seed)
+        glance_at_keys(chunk, hashes, settings)
+        draws = uniforms(hashes)
+    else:
+        draws = stream(settings.seed, "pilot", chunk.index).random(len(data))
+    sampled = take_rows(data, np.flatnonzero(draws < reader.pilot_rate))
+    numbers = {name for name, _ in reader.places}
+    stratify_by = settings.stratify_by
+    entities = np.empty(0, np.uint64)
+    if settings.group_by:
+        entities = np.sort(pilot_hashes(data, settings.group_by, settings.seed))
+        entities = entities[np.r_[True, entities[1:] != entities[:-1]]]
+    return _Findings(
+        Moments.of(number_arrays(data, reader.places), len(data)),
+        {name: data[name].null_count for name in data.schema.names if name not in numbers},
+        [_lightened(sampled, numbers)],
+        Classes.count(data, stratify_by) if stratify_by else None,
+        [hash_rows(sampled, stratify_by, 0)] if stratify_by else [],
+        entities[: reader.pilot_entities],
+        reader.pilot_entities,
+    )
+
+
+def _lightened(data: pa.Table, numbers: set[str]) -> pa.Table:
+    """Drop what no encoding looks at: the ends of long text, and nested values."""
+
+    def lighten(name: str) -> pa.ChunkedArray:
+        column = data[name]
+        if name in numbers:
+            return column
+        if is_text(column.type):
+            return pc.binary_slice(text_bytes(column), 0, LONGEST_LABEL_BYTES + 1)
+        return pc.if_else(column.is_valid(), True, pa.scalar(None, pa.bool_()))
+
+    return pa.table({name: lighten(name) for name in data.schema.names})

@@ -11,22 +11,22 @@ from typing import Generic, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from pcaqs_airflow.artifacts import Shelf, Stored
+from pcaqs_airflow.config import Settings
 from pcaqs_airflow.core.allocation import Counts, Tallies, random_rows
 from pcaqs_airflow.core.balance import Balancer, balanced_rows, fit_balancer
 from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.randomness import stream
 from pcaqs_airflow.core.strata import Cells, classes_of
 from pcaqs_airflow.engines import Engine, paired, single_threaded_blas
+from pcaqs_airflow.io.columns import unused_name
+from pcaqs_airflow.io.hashing import hash_rows
+from pcaqs_airflow.io.scratch import Piece, ScratchTable, put_piece
+from pcaqs_airflow.io.table import Chunk, Table, row_count, take_rows
 from pcaqs_airflow.sampling.keys import last_hashes
+from pcaqs_airflow.sampling.profile import TableProfile
 from pcaqs_airflow.sampling.quotas import Quotas
 from pcaqs_airflow.sampling.stratify import ChunkStrata, Strata
-from pcaqs_airflow.sampling.survey import Survey
-from pcaqs_airflow.settings import Settings
-from pcaqs_airflow.tables.columns import unused_name
-from pcaqs_airflow.tables.hashing import hash_rows
-from pcaqs_airflow.tables.scratch import Piece, ScratchTable, put_piece
-from pcaqs_airflow.tables.table import Chunk, Table, row_count, take_rows
+from pcaqs_airflow.storage.artifacts import ArtifactRef, ArtifactStore
 
 Result = TypeVar("Result")
 
@@ -49,20 +49,20 @@ _FEW_CHUNKS = 8
 
 @dataclass(frozen=True)
 class Selection(Generic[Result]):
-    """`strata_shelf` holds what `strata` refers to, and `scratch` takes the survivors."""
+    """`strata_store` holds what `strata` refers to, and `scratch` takes the survivors."""
 
-    survey: Survey
+    profile: TableProfile
     strata: Strata
     quotas: Quotas
     settings: Settings
     engine: Engine
-    strata_shelf: Shelf
-    scratch: Shelf
+    strata_store: ArtifactStore
+    scratch: ArtifactStore
 
     def run(self, table: Table, emit: Emit[Result]) -> Iterator[Result]:
         """What `emit` returns for each part of the sample, in source order."""
-        shelf, cells = self.strata_shelf, self.strata.cells
-        labels = (partial(_stored_strata, shelf, cells, file) for file in self.strata.files)
+        store, cells = self.strata_store, self.strata.cells
+        labels = (partial(_stored_strata, store, cells, file) for file in self.strata.files)
         if self.settings.selection == "balanced":
             return self._balanced(table, labels, emit)
         return self._finish(
@@ -99,7 +99,7 @@ class Selection(Generic[Result]):
         assert self.strata.keys
         key, seed, quotas = self.settings.key, self.settings.seed, self.quotas.groups
         last = last_hashes(
-            self.strata.keys, self.strata.tallies, quotas, self.engine, self.strata_shelf
+            self.strata.keys, self.strata.tallies, quotas, self.engine, self.strata_store
         )
 
         def choose(chunk: Chunk, strata: Counts) -> Counts:
@@ -111,10 +111,10 @@ class Selection(Generic[Result]):
     def _balanced(
         self, table: Table, labels: Iterable[Label], emit: Emit[Result]
     ) -> Iterator[Result]:
-        survey, seed, quotas = self.survey, self.settings.seed, self.quotas.groups
+        profile, seed, quotas = self.profile, self.settings.seed, self.quotas.groups
         with single_threaded_blas():
-            pilot = survey.encoding.guides_of(survey.pilot.features)
-            balancer = fit_balancer(pilot, survey.rows, stream(seed, "balancer"))
+            pilot = profile.encoding.guides_of(profile.pilot.features)
+            balancer = fit_balancer(pilot, profile.rows, stream(seed, "balancer"))
         tallies, level, pool_rows = self.strata.tallies, 0, max(table.chunk_sizes)
         try:
             while factor := _survivor_factor(table, int(quotas.sum())):
@@ -146,7 +146,7 @@ class Selection(Generic[Result]):
         return list(self.engine.map(thin, tasks, "Thinning"))
 
     def _halving(self, balancer: Balancer, shares: Tallies, level: int) -> Iterator[Choose]:
-        guides, seed = self.survey.encoding.guides(), self.settings.seed
+        guides, seed = self.profile.encoding.guides(), self.settings.seed
         classes = classes_of(self.strata.cells)
 
         def choose(groups: Counts, quotas: Counts, chunk: Chunk, strata: Counts) -> Counts:
@@ -200,8 +200,10 @@ def _decide(task: Task) -> tuple[Chunk, Counts, Counts]:
     return chunk, strata, choose(chunk, strata)
 
 
-def _stored_strata(shelf: Shelf, cells: Cells, file: Stored, chunk: Chunk) -> tuple[Chunk, Counts]:
-    stored = shelf.get(file, ChunkStrata)
+def _stored_strata(
+    store: ArtifactStore, cells: Cells, file: ArtifactRef, chunk: Chunk
+) -> tuple[Chunk, Counts]:
+    stored = store.get(file, ChunkStrata)
     return chunk, np.searchsorted(cells, stored.cells)[stored.index]
 
 

@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pcaqs_airflow.artifacts import Shelf, Stored
-from pcaqs_airflow.artifacts.spill import SpillFile
+from pcaqs_airflow.config import Settings
 from pcaqs_airflow.core.allocation import Counts, Tallies, add_up
 from pcaqs_airflow.core.design import Pilot
 from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.strata import Cells, Grid, classes_of, distinct_cells
 from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.errors import SettingsError
+from pcaqs_airflow.io.scratch import Piece
+from pcaqs_airflow.io.table import Chunk, Table
 from pcaqs_airflow.sampling.entities import Aggregator, PilotPart, entity_pilot, pilot_part
 from pcaqs_airflow.sampling.keys import KeyIndex, index_keys, spill_keys
-from pcaqs_airflow.sampling.survey import Survey
-from pcaqs_airflow.settings import Settings
-from pcaqs_airflow.tables.scratch import Piece
-from pcaqs_airflow.tables.table import Chunk, Table
+from pcaqs_airflow.sampling.profile import TableProfile
+from pcaqs_airflow.storage.artifacts import ArtifactRef, ArtifactStore
+from pcaqs_airflow.storage.spill import SpillFile
 
 MOST_STRATA = 5_000_000
 
@@ -48,7 +48,7 @@ class Strata:
 
     cells: Cells
     counts: Counts
-    files: list[Stored]
+    files: list[ArtifactRef]
     tallies: Tallies
     keys: KeyIndex | None = None
     entities: list[Piece] | None = None
@@ -65,7 +65,7 @@ class Stratified:
 
 @dataclass(frozen=True)
 class _ChunkResult:
-    file: Stored
+    file: ArtifactRef
     cells: Cells
     counts: Counts
     observed: Any
@@ -75,17 +75,17 @@ class _ChunkResult:
 
 def stratify_table(
     table: Table,
-    survey: Survey,
+    profile: TableProfile,
     grid: Grid,
     settings: Settings,
     engine: Engine,
-    shelf: Shelf,
+    store: ArtifactStore,
     observe: Callable[[Features], Any] = len,
 ) -> Stratified:
     """`observe` sees each chunk's features, so that the gate needs no read of its own."""
-    aggregator = Aggregator.fit(survey, settings) if settings.group_by else None
-    encoding, components, classes = survey.encoding, survey.components, survey.classes
-    rows, chunks = survey.rows, len(table.chunk_sizes)
+    aggregator = Aggregator.fit(profile, settings) if settings.group_by else None
+    encoding, components, classes = profile.encoding, profile.components, profile.classes
+    rows, chunks = profile.rows, len(table.chunk_sizes)
 
     def assign(chunk: Chunk) -> _ChunkResult:
         features = encoding.encode(chunk.data)
@@ -93,13 +93,13 @@ def stratify_table(
         class_of_row = classes.index(chunk.data) if classes else None
         cells, index = distinct_cells(grid.bins(scores), class_of_row)
         assigned = ChunkStrata(cells, index.astype(np.min_scalar_type(len(cells) - 1)))
-        file = shelf.put(f"strata/{chunk.index:06}.npz", assigned)
+        file = store.put(f"strata/{chunk.index:06}.npz", assigned)
         spill, pilot = None, None
         if settings.keyed:
-            spill = spill_keys(chunk, index, rows, settings, shelf)
+            spill = spill_keys(chunk, index, rows, settings, store)
         elif aggregator:
-            spill = aggregator.spill(chunk, features, shelf)
-            pilot = pilot_part(aggregator.survey, settings, chunks, chunk, features)
+            spill = aggregator.spill(chunk, features, store)
+            pilot = pilot_part(aggregator.profile, settings, chunks, chunk, features)
         return _ChunkResult(file, cells, np.bincount(index), observe(features), spill, pilot)
 
     census = _Census(by_stratum=settings.selection == "random")
@@ -112,10 +112,10 @@ def stratify_table(
         observed = result.observed if observed is None else observed + result.observed
 
     cells, counts, tallies = census.finish()
-    keys = index_keys(table, spills, tallies, settings, engine, shelf) if settings.keyed else None
-    entities = aggregator.table(spills, engine, shelf) if aggregator else None
+    keys = index_keys(table, spills, tallies, settings, engine, store) if settings.keyed else None
+    entities = aggregator.table(spills, engine, store) if aggregator else None
     strata = Strata(cells, counts, files, tallies, keys, entities)
-    return Stratified(strata, observed, entity_pilot(pilots) if pilots else survey.pilot)
+    return Stratified(strata, observed, entity_pilot(pilots) if pilots else profile.pilot)
 
 
 class _Census:

@@ -9,9 +9,9 @@ from scipy.spatial.distance import cdist
 
 from pcaqs_airflow.core.balance import fit_balancer
 from pcaqs_airflow.core.balance.balancer import RANK_REACH
-from pcaqs_airflow.core.balance.encoding import encode
-from pcaqs_airflow.core.balance.likeness import Ledger, likeness_within, nearby_excess
+from pcaqs_airflow.core.balance.kernel_matrix import Ledger, likeness_within, nearby_excess
 from pcaqs_airflow.core.balance.ordering import tree_order
+from pcaqs_airflow.core.balance.points import encode
 from pcaqs_airflow.core.features import Features
 
 ROWS = 301

@@ -9,9 +9,9 @@ from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.fidelity.columns import Scores
 from pcaqs_airflow.core.fidelity.comparison import CALIBRATED, Chance, Comparison
 from pcaqs_airflow.core.fidelity.distances import chi_square_sum_quantile
-from pcaqs_airflow.core.fidelity.draw import Draw
-from pcaqs_airflow.core.fidelity.fitting import choose_probes
+from pcaqs_airflow.core.fidelity.fitting import choose_bins
 from pcaqs_airflow.core.fidelity.repeats import count_repeats
+from pcaqs_airflow.core.fidelity.units import Draw
 from pcaqs_airflow.core.fidelity.view import View
 
 TRIALS = 100
@@ -20,12 +20,12 @@ TRIALS = 100
 def view_of(numbers):
     numbers = (numbers - np.median(numbers, axis=1, keepdims=True)) / numbers.std(1, keepdims=True)
     features = Features(numbers.astype(np.float32), np.empty((0, numbers.shape[1]), np.uint8))
-    return View.of(features, choose_probes(features, np.zeros(len(numbers), bool), 2, seed=0))
+    return View.of(features, choose_bins(features, np.zeros(len(numbers), bool), 2, seed=0))
 
 
 def strain(chance, rows, weights=None):
     """The sample's worst value over its limit."""
-    sample = View.of(chance.source.features.take(rows), chance.source.probes, weights)
+    sample = View.of(chance.source.features.take(rows), chance.source.bins, weights)
     comparison = Comparison(chance, sample)
     return max(comparison.scores(name).strains.max(initial=0) for name in CALIBRATED)
 
@@ -110,7 +110,7 @@ def test_randoms_worst_gap_is_what_random_samples_show(metric, limit):
     source = view_of(numbers)
     chance, shown = Chance(source, Draw.of_rows(source.features, 10_000, 0.1)), []
     for _ in range(TRIALS):
-        sample = View.of(source.features.take(rng.choice(10_000, 1000, False)), source.probes)
+        sample = View.of(source.features.take(rng.choice(10_000, 1000, False)), source.bins)
         scores = Comparison(chance, sample).scores(metric, limit)
         worst = scores.strains.argmax()
         shown.append((scores.values[worst], scores.random[worst]))

@@ -10,9 +10,9 @@ from scipy.spatial import distance
 
 from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.fidelity.comparison import Chance, Comparison
-from pcaqs_airflow.core.fidelity.draw import Draw
-from pcaqs_airflow.core.fidelity.fitting import choose_probes
+from pcaqs_airflow.core.fidelity.fitting import choose_bins
 from pcaqs_airflow.core.fidelity.summary import summarise
+from pcaqs_airflow.core.fidelity.units import Draw
 from pcaqs_airflow.core.fidelity.view import View
 
 ROWS, COLUMNS = 1500, 6
@@ -30,11 +30,11 @@ def points():
 def source(points):
     codes = np.random.default_rng(1).integers(0, 6, (1, ROWS), np.uint8)
     features = Features(np.ascontiguousarray(points.T, np.float32), codes)
-    return View.of(features, choose_probes(features, np.zeros(COLUMNS, bool), 6, seed=0))
+    return View.of(features, choose_bins(features, np.zeros(COLUMNS, bool), 6, seed=0))
 
 
 def compared(source, rows, weights=None):
-    sample = View.of(source.features.take(rows), source.probes, weights)
+    sample = View.of(source.features.take(rows), source.bins, weights)
     return Comparison(Chance(source, Draw.of_rows(source.features, ROWS, len(rows) / ROWS)), sample)
 
 
@@ -47,7 +47,7 @@ def rows(request, points):
 def test_kl_and_js_match_scipy(source, rows):
     comparison = compared(source, rows)
     for line, values in enumerate([*source.features.numbers, *source.features.codes]):
-        edges = source.probes.edges[line] if line < COLUMNS else np.arange(0.5, 5)
+        edges = source.bins.edges[line] if line < COLUMNS else np.arange(0.5, 5)
         edges = np.r_[-np.inf, edges[np.isfinite(edges)], np.inf]
         whole, part = np.histogram(values, edges)[0], np.histogram(values[rows], edges)[0]
         assert comparison.scores("kl").values[line] == pytest.approx(stats.entropy(part, whole))
@@ -105,8 +105,7 @@ def test_random_samples_score_what_random_is_said_to(source):
     rng = np.random.default_rng(3)
     first = compared(source, rng.choice(ROWS, 200, replace=False))
     views = [
-        View.of(source.features.take(rng.choice(ROWS, 200, False)), source.probes)
-        for _ in range(60)
+        View.of(source.features.take(rng.choice(ROWS, 200, False)), source.bins) for _ in range(60)
     ]
     others = [Comparison(first.chance, view) for view in views]
     for metric in ("kl", "js", "shift", "energy", "mmd", "mahalanobis", "composite"):
@@ -125,7 +124,7 @@ def test_weights_count_as_repeated_rows(source, rows):
 @pytest.mark.parametrize("pieces", [2, 37])
 def test_merged_summaries_equal_that_of_the_whole(source, pieces):
     parts = map(source.features.take, np.array_split(np.arange(ROWS), pieces))
-    first, *others = (summarise(part, source.probes) for part in parts)
+    first, *others = (summarise(part, source.bins) for part in parts)
     merged = sum(others, first)
     assert merged.rows == ROWS
     assert_array_equal(merged.cells, source.summary.cells)

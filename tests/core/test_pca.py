@@ -10,13 +10,13 @@ from sklearn.decomposition import PCA
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import StandardScaler
 
+from pcaqs_airflow.config import Settings
 from pcaqs_airflow.core.moments import Moments
 from pcaqs_airflow.core.pca import canonical_signs
 from pcaqs_airflow.core.products import gram
 from pcaqs_airflow.engines import ThreadEngine
-from pcaqs_airflow.sampling.survey import survey_table
-from pcaqs_airflow.settings import Settings
-from pcaqs_airflow.tables.table import MemoryTable
+from pcaqs_airflow.io.table import MemoryTable
+from pcaqs_airflow.sampling.profile import profile_table
 
 
 def correlated(rows, columns, seed=0):
@@ -30,7 +30,7 @@ def streamed(rows, batches):
 
 
 def survey(table):
-    return survey_table(MemoryTable(table), Settings(), ThreadEngine())
+    return profile_table(MemoryTable(table), Settings(), ThreadEngine())
 
 
 @pytest.mark.parametrize("batches", [1, 7, 500])

@@ -17,8 +17,8 @@ import pytest
 from threadpoolctl import threadpool_info
 
 from pcaqs_airflow.errors import SettingsError, SourceError
+from pcaqs_airflow.pipeline import run_job
 from pcaqs_airflow.provider.connections import AirflowConnections
-from pcaqs_airflow.stages import run_job
 from pcaqs_airflow.storage import locate
 from tests.engines.spark_cluster import cluster  # noqa: F401
 from tests.faults.proxy import CuttingProxy, serving
@@ -45,7 +45,7 @@ def engine(cluster):
 @pytest.fixture
 def lake(s3, monkeypatch):
     """A bucket with a source of six chunks, two of them in one shard."""
-    monkeypatch.setattr("pcaqs_airflow.tables.table._CHUNK_ROWS", 2000)
+    monkeypatch.setattr("pcaqs_airflow.io.table._CHUNK_ROWS", 2000)
     table = mixed_table(12_000).append_column("customer", pa.array(np.arange(12_000) % 900))
     for number, (start, rows) in enumerate([(0, 4000), (4000, 8000)]):
         with s3.fs.open(f"{s3.bucket}/source/{number}.parquet", "wb") as file:
@@ -326,8 +326,8 @@ def test_a_run_survives_the_loss_of_an_executor(cluster, lake, tmp_path, monkeyp
 
     expected, put_piece = rows_by_threads(lake, rate=0.01), select.put_piece
 
-    def put_then_hang_once(shelf, name, data):
-        piece = put_piece(shelf, name, data)
+    def put_then_hang_once(store, name, data):
+        piece = put_piece(store, name, data)
         if name.endswith("3") and not (tmp_path / "worker").exists():
             (tmp_path / "pid").write_text(str(os.getpid()))
             (tmp_path / "pid").rename(tmp_path / "worker")

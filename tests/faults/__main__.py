@@ -32,7 +32,7 @@ def main():
         # This also loads the kernels and templates, once for all children.
         expected = undisturbed_rows(local(Path(scratch), None))
         for system in ("postgres", "duckdb", "delta", "iceberg"):
-            import_module(f"pcaqs_airflow.tables.sinks.{system}")
+            import_module(f"pcaqs_airflow.io.{system}.writer")
         gc.freeze()
         for name in dict.fromkeys(shares):
             folder = Path(scratch, name)

@@ -13,9 +13,9 @@ from random import Random
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pcaqs_airflow.history.prune import prune
-from pcaqs_airflow.settings import STAGES, Settings
-from pcaqs_airflow.stages import Job, publish, run_job, run_stage
+from pcaqs_airflow.config import STAGES, Settings
+from pcaqs_airflow.pipeline import Job, publish, run_job, run_stage
+from pcaqs_airflow.runs.prune import prune
 from pcaqs_airflow.storage import locate
 from tests.faults.children import child, in_child
 from tests.faults.targets import Target

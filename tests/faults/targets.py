@@ -13,8 +13,8 @@ import s3fs
 from deltalake import DeltaTable
 from pyiceberg.catalog.sql import SqlCatalog
 
-from pcaqs_airflow.settings import STAGES
-from pcaqs_airflow.tables.sinks.parquet import ParquetSink
+from pcaqs_airflow.config import STAGES
+from pcaqs_airflow.io.parquet.writer import ParquetSink
 from tests.servers import running_postgres, running_s3
 
 
@@ -130,7 +130,7 @@ def not_atomic(folder, stack):
     """A sink that writes in place. The harness must catch it."""
 
     def write_in_place(sink, sample, should_write):
-        data = sample.shelf.get_bytes(sample.parts[0])
+        data = sample.store.get_bytes(sample.parts[0])
         Path(sink.place.path).parent.mkdir(exist_ok=True)
         with Path(sink.place.path).open("wb", buffering=0) as file:
             file.write(data[:100])

@@ -2,11 +2,11 @@
 
 import pytest
 
-from pcaqs_airflow.artifacts import RunFolder
-from pcaqs_airflow.history.prune import prune
-from pcaqs_airflow.stages import run_job
+from pcaqs_airflow.pipeline import run_job
+from pcaqs_airflow.runs.folder import RunFolder
+from pcaqs_airflow.runs.prune import prune
+from tests.io.support import CONNECTIONS, at
 from tests.samples import mixed_table, open_job, write_files
-from tests.tables.support import CONNECTIONS, at
 
 
 def test_a_first_publication_that_died_before_its_note_is_kept(tmp_path, monkeypatch):

@@ -10,14 +10,14 @@ import pytest
 from click.testing import CliRunner
 
 from pcaqs_airflow.cli import main
+from pcaqs_airflow.config import STAGES
 from pcaqs_airflow.errors import PcaqsError
-from pcaqs_airflow.settings import STAGES
-from pcaqs_airflow.stages import run_job, run_stage
+from pcaqs_airflow.pipeline import run_job, run_stage
 from pcaqs_airflow.storage import locate
 from tests.faults.kills import options_for, rows_in, write_source
 from tests.faults.targets import TARGETS
+from tests.io.support import Bench
 from tests.samples import open_job, run_stages
-from tests.tables.support import Bench
 
 
 @pytest.fixture

@@ -11,12 +11,12 @@ import pytest
 
 import pcaqs_airflow
 from pcaqs_airflow.errors import ArtifactError
-from pcaqs_airflow.history.prune import prune
+from pcaqs_airflow.io.sink import ExistingOutput
+from pcaqs_airflow.runs.prune import prune
 from pcaqs_airflow.storage import BLOCK_BYTES
-from pcaqs_airflow.tables.sinks import Occupant
+from tests.io.support import CONNECTIONS, always, at, sink
 from tests.samples import mixed_table
 from tests.servers import running_azure, running_gcs
-from tests.tables.support import CONNECTIONS, always, at, sink
 
 
 @pytest.fixture(scope="module", params=["abfs", "gcs", "memory"])
@@ -61,7 +61,7 @@ def test_a_failed_upload_leaves_the_published_sample(bench, bucket, values):
     uri = f"{bucket}/a.parquet"
     published = bench.publish(uri, {"x": [1]})
     altered = bench.stage({"x": np.random.default_rng(0).random(values)})
-    part = altered.shelf.folder / altered.parts[0].name
+    part = altered.store.folder / altered.parts[0].name
     part.write_bytes(part.read_bytes()[:-1])
 
     with pytest.raises(ArtifactError, match="has changed"):
@@ -83,4 +83,4 @@ def test_a_rival_that_commits_during_the_upload_is_noticed(bench, bucket, occupi
         return len(rivals) == 1
 
     sink(uri).publish(bench.stage({"x": [2]}), only_the_first_time)
-    assert sink(uri).occupant() == Occupant(rivals[0].stamp)
+    assert sink(uri).existing_output() == ExistingOutput(rivals[0].marker)

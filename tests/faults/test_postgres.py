@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from pcaqs_airflow.stages import run_job, run_stage
-from pcaqs_airflow.tables.systems.faults import PassingError
+from pcaqs_airflow.io.driver_errors import TransientError
+from pcaqs_airflow.pipeline import run_job, run_stage
 from tests.faults.proxy import CuttingProxy, serving
 from tests.samples import open_job, run_stages
 
@@ -40,7 +40,7 @@ def test_a_dropped_publication_is_retried(postgres, proxy, options, cut_at, deli
     job = open_job(**{**options, "rows": 70})
     run_stages(job, last="validate")
     proxy.cut_at, proxy.delivers = cut_at, delivers
-    with pytest.raises(PassingError):
+    with pytest.raises(TransientError):
         run_stage(job, "publish")
     proxy.cut_at = None
     may_have_committed = delivers and b"COMMIT" in cut_at
@@ -54,7 +54,7 @@ def test_a_source_that_ends_midway_is_never_taken_for_a_short_table(postgres, op
         THEN pg_terminate_backend(pg_backend_pid()) END AS gone FROM generate_series(1, 400000) i"""
     postgres.run("CREATE TABLE outage AS SELECT 1 AS one")
     job = open_job(**{**options, "source": postgres.uri, "query": query})
-    with pytest.raises(PassingError):
+    with pytest.raises(TransientError):
         run_stage(job, "fit_pca")
     postgres.run("DELETE FROM outage")
     assert run_stage(job, "fit_pca")["source_rows"] == 400_000

@@ -10,17 +10,17 @@ import pytest
 import s3fs
 
 from pcaqs_airflow import storage
-from pcaqs_airflow.artifacts import Shelf
+from pcaqs_airflow.config import STAGES, Settings
 from pcaqs_airflow.errors import PcaqsError
-from pcaqs_airflow.settings import STAGES, Settings
-from pcaqs_airflow.stages import Job, run_job, run_stage
+from pcaqs_airflow.io.driver_errors import TransientError
+from pcaqs_airflow.io.registry import open_sink
+from pcaqs_airflow.pipeline import Job, run_job, run_stage
 from pcaqs_airflow.storage import locate
-from pcaqs_airflow.tables.sinks import open_sink
-from pcaqs_airflow.tables.systems.faults import PassingError
+from pcaqs_airflow.storage.artifacts import ArtifactStore
 from tests.faults.kills import options_for, write_source
 from tests.faults.proxy import S3Proxy, serving
 from tests.faults.targets import S3Connections, Target
-from tests.tables.support import Bench, always
+from tests.io.support import Bench, always
 
 PASSING = ["InternalError", "ServiceUnavailable", "reset", "cut short", "lost answer"]
 
@@ -65,7 +65,7 @@ class EachKindOnce:
 
 def test_retries_get_past_a_fault_in_every_kind_of_request(s3, proxy, connections, options):
     run_job(Job.open(options, "job/first", connections))
-    options = {**options, "reuse": True, "seed": 1}
+    options = {**options, "seed": 1}
     proxy.choose_fault = chooser = EachKindOnce()
     facts = {}
     for stage in STAGES:
@@ -80,8 +80,8 @@ def test_retries_get_past_a_fault_in_every_kind_of_request(s3, proxy, connection
                 assert not chooser.armed, "The retry failed with no fault."
     proxy.mend()
     assert set(chooser.faults) == set(PASSING)
-    assert facts["published"] and facts["reused"]
-    report = (job.run.shelf("validate").folder / "report.json").read_bytes()
+    assert facts["published"]
+    report = (job.run.store("validate").folder / "report.json").read_bytes()
     assert b"job/first" in report and b"unavailable" not in report
     staged = job.run.manifest("sample").file("parts/sample.parquet")
     assert job.sink.place.checksum() == staged.sha256
@@ -109,10 +109,12 @@ def test_a_timeout_on_the_destination_does_not_make_it_foreign(s3, proxy, tmp_pa
     settings = Settings(destination=f"{s3.url}/a.parquet")
     proxy.choose_fault = lambda method, path: "silence" if method == "GET" else None
     with pytest.raises(Exception, match="timeout") as raised:
-        open_sink(settings, impatient).occupant()
+        open_sink(settings, impatient).existing_output()
     assert not isinstance(raised.value, PcaqsError)
     proxy.mend()
-    assert open_sink(settings, S3Connections(proxy.endpoint)).occupant().stamp == staged.stamp
+    assert (
+        open_sink(settings, S3Connections(proxy.endpoint)).existing_output().marker == staged.marker
+    )
 
 
 @pytest.mark.parametrize("place", ["source", "work", "sample.parquet"])
@@ -150,14 +152,14 @@ def test_delta_sorts_the_faults_of_its_own_client(
     assert isinstance(raised.value, PcaqsError) == is_certain
     proxy.mend()
     sink.publish(staged, always)
-    assert sink.occupant().stamp == staged.stamp
+    assert sink.existing_output().marker == staged.marker
 
 
 def test_a_workdir_outage_while_delta_loads_is_passing(s3, proxy, connections, tmp_path):
     staged = Bench(tmp_path).stage({"x": [1]})
-    staged = replace(staged, shelf=Shelf(locate(f"{s3.url}/parts", connections)))
+    staged = replace(staged, store=ArtifactStore(locate(f"{s3.url}/parts", connections)))
     proxy.choose_fault = lambda method, path: "reset"
-    with pytest.raises(PassingError, match=r"0\.parquet"):
+    with pytest.raises(TransientError, match=r"0\.parquet"):
         open_sink(Settings(destination=f"delta://{tmp_path}/t"), connections).publish(
             staged, always
         )
@@ -193,10 +195,12 @@ def test_a_destination_replaced_while_it_is_read_is_read_again(s3, proxy, connec
     def replace_first(method, path):
         if method == "GET":
             proxy.mend()
-            s3.fs.pipe_file(f"{s3.bucket}/a.parquet", rival.shelf.get_bytes(rival.parts[0]))
+            s3.fs.pipe_file(f"{s3.bucket}/a.parquet", rival.store.get_bytes(rival.parts[0]))
 
     proxy.choose_fault = replace_first
-    assert open_sink(Settings(destination=uri), connections).occupant().stamp == rival.stamp
+    assert (
+        open_sink(Settings(destination=uri), connections).existing_output().marker == rival.marker
+    )
 
 
 def test_a_file_written_since_a_listing_is_not_missing(s3, connections):

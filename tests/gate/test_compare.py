@@ -16,7 +16,7 @@ from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.gate import repeats
 from pcaqs_airflow.gate.facts import facts_of
 from pcaqs_airflow.gate.metrics import METRICS
-from pcaqs_airflow.gate.report import Report
+from pcaqs_airflow.gate.report.model import Report
 from tests.samples import mixed_table
 
 SOURCE = mixed_table(8000).to_pandas()

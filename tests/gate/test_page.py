@@ -11,8 +11,8 @@ import pytest
 
 import pcaqs_airflow
 from pcaqs_airflow.errors import GateRefusedError
-from pcaqs_airflow.gate.page import text
-from pcaqs_airflow.gate.report import ColumnDrift, Metric, Report, Strata
+from pcaqs_airflow.gate.report.model import ColumnDrift, Metric, Report, Strata
+from pcaqs_airflow.gate.report.page import text
 from tests.browser import open_chromium
 from tests.samples import mixed_table
 

@@ -17,11 +17,11 @@ from great_expectations.expectations.row_conditions import Column
 from pcaqs_airflow import compare
 from pcaqs_airflow import expectations as ours
 from pcaqs_airflow.api import write_reference
+from pcaqs_airflow.config import Settings
 from pcaqs_airflow.errors import SettingsError
-from pcaqs_airflow.gate.checkpoint import run_checkpoint
-from pcaqs_airflow.gate.user_frame import needed_frame
-from pcaqs_airflow.settings import Settings
-from pcaqs_airflow.tables.table import MemoryTable
+from pcaqs_airflow.gate.gx.checkpoint import run_checkpoint
+from pcaqs_airflow.gate.gx.user_frame import needed_frame
+from pcaqs_airflow.io.table import MemoryTable
 from tests.samples import mixed_table
 
 SOURCE = mixed_table().to_pandas()

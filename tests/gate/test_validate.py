@@ -15,7 +15,7 @@ import pytest
 from scipy import stats
 
 from pcaqs_airflow.errors import ArtifactError, GateRefusedError
-from pcaqs_airflow.gate.report import Report
+from pcaqs_airflow.gate.report.model import Report
 from tests.samples import mixed_table, open_job, run_stages, write_files
 
 TABLE = mixed_table()
@@ -35,7 +35,7 @@ def start(tmp_path):
 
 
 def folder(job, stage="validate"):
-    return Path(job.run.shelf(stage).folder.path)
+    return Path(job.run.store(stage).folder.path)
 
 
 def report_of(job):

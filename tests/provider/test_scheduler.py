@@ -18,7 +18,7 @@ import pytest
 import s3fs
 from packaging.version import Version
 
-from pcaqs_airflow.settings import STAGES
+from pcaqs_airflow.config import STAGES
 from tests.browser import open_chromium
 from tests.provider.deployment import PASSWORD, deployed
 from tests.provider.home import PROGRAMS, ROOT, create_home

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import pcaqs_airflow
-from pcaqs_airflow.settings import STAGES
+from pcaqs_airflow.config import STAGES
 from tests.samples import mixed_table, write_files
 from tests.servers import free_port
 
@@ -87,7 +87,7 @@ def test_a_biased_sample_is_refused_without_retries_publication_or_event(airflow
     run = airflow.run(f"""
         def spoil_the_sampler(context):
             from unittest.mock import patch
-            from pcaqs_airflow.stages import sample
+            from pcaqs_airflow.pipeline import sample
             from tests.provider.faults import with_the_largest_x
 
             patch.object(sample, "write_part", with_the_largest_x({options["source"]!r})).start()

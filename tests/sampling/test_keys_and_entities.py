@@ -29,7 +29,7 @@ def kept_share(before, after):
 
 
 def test_keys_stay_after_reordering_and_appending(monkeypatch):
-    monkeypatch.setattr("pcaqs_airflow.sampling.survey._PILOT_ROWS", 3000)
+    monkeypatch.setattr("pcaqs_airflow.sampling.profile._PILOT_ROWS", 3000)
     frame = isotropic(12_000)
     before = sample(frame, 0.1, **KEYED)
     assert kept_share(before, sample(frame.sample(frac=1, random_state=0), 0.1, **KEYED)) >= 0.99
@@ -55,7 +55,7 @@ def test_repeated_and_null_keys_are_errors():
 
 
 def test_a_key_with_few_values_is_an_error_before_it_spoils_the_pilot(monkeypatch):
-    monkeypatch.setattr("pcaqs_airflow.sampling.survey._PILOT_ROWS", 100)
+    monkeypatch.setattr("pcaqs_airflow.sampling.profile._PILOT_ROWS", 100)
     with pytest.raises(SourceError, match="rows 1 and 3 of the source"):
         sample(isotropic(2000).assign(id=[0, 1] * 1000), 0.1, **KEYED)
 

@@ -117,7 +117,7 @@ def test_size_is_the_rounded_rate_and_at_least_one(rate, rows, small_chunks):
     ],
 )
 def test_every_row_is_equally_likely(options, rows, monkeypatch):
-    monkeypatch.setattr("pcaqs_airflow.tables.table._CHUNK_ROWS", 128)
+    monkeypatch.setattr("pcaqs_airflow.io.table._CHUNK_ROWS", 128)
     count, seeds = 401, 150
     frame = mixed_table(count).to_pandas()
     frame.loc[:9, "amount"] = 1e6 * np.arange(1, 11)
@@ -153,7 +153,7 @@ def test_pooling_survivors_keeps_the_gain_of_one_chunk(order, monkeypatch):
         )
 
     random = error(lambda seed: np.random.default_rng(seed).permutation(rows)[:100])
-    monkeypatch.setattr("pcaqs_airflow.tables.table._CHUNK_ROWS", 1000)
+    monkeypatch.setattr("pcaqs_airflow.io.table._CHUNK_ROWS", 1000)
     assert error(lambda seed: sample(rows, rows=100, seed=seed)) < random / 15
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcaqs_airflow.core.balance.balancer import LEADING
-from pcaqs_airflow.core.balance.encoding import Encoded
+from pcaqs_airflow.core.balance.points import Encoded
 from pcaqs_airflow.core.jit import kernel
 
 # NumPy sorts integers far faster than it argsorts, so a key carries its row in the low bits.

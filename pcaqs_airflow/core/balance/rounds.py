@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from pcaqs_airflow.core.balance.balancer import Balancer
 from pcaqs_airflow.core.balance.effort import DETAIL_WORK, TREE_WORK, plan_search, split_work
-from pcaqs_airflow.core.balance.encoding import Encoded, encode
 from pcaqs_airflow.core.balance.ordering import stratum_order, tree_order
+from pcaqs_airflow.core.balance.points import Encoded, encode
 from pcaqs_airflow.core.balance.swaps import split_by_swaps
 from pcaqs_airflow.core.balance.walk import halve_by_walk
 from pcaqs_airflow.core.features import Features

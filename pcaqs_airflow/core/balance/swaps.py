@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from pcaqs_airflow.core.balance.balancer import Balancer
 from pcaqs_airflow.core.balance.effort import LARGEST_BLOCK, Search
-from pcaqs_airflow.core.balance.encoding import Encoded
-from pcaqs_airflow.core.balance.likeness import Ledger, likeness_within, nearby_excess
+from pcaqs_airflow.core.balance.kernel_matrix import Ledger, likeness_within, nearby_excess
+from pcaqs_airflow.core.balance.points import Encoded
 from pcaqs_airflow.core.jit import kernel
 
 _POSITION_MASK = LARGEST_BLOCK - 1

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcaqs_airflow.core.balance.balancer import LEADING, RANKS, Balancer
-from pcaqs_airflow.core.balance.encoding import Encoded
+from pcaqs_airflow.core.balance.points import Encoded
 from pcaqs_airflow.core.jit import kernel
 
 _SLAB = 1024  # Rows gathered at a time, to stay in the processor's cache. Even.

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from pcaqs_airflow.core.fidelity.draw import FALSE_ALARM_RATE
 from pcaqs_airflow.core.fidelity.noise import Noise
+from pcaqs_airflow.core.fidelity.units import FALSE_ALARM_RATE
 
 Array = NDArray[np.float64]
 

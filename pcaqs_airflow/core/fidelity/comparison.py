@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from pcaqs_airflow.core.fidelity import columns, distances
 from pcaqs_airflow.core.fidelity.columns import ROUNDING, Histograms, Scores
 from pcaqs_airflow.core.fidelity.distances import Distance
-from pcaqs_airflow.core.fidelity.draw import Draw
 from pcaqs_airflow.core.fidelity.geometry import MEASURES
 from pcaqs_airflow.core.fidelity.noise import Noise, cell_noise
+from pcaqs_airflow.core.fidelity.units import Draw
 from pcaqs_airflow.core.fidelity.view import View
 
 CALIBRATED = ("kl", "share", "shift", "dependence", "energy", "mmd")
@@ -40,24 +40,24 @@ class Chance:
 
     @cached_property
     def noise(self) -> Noise:
-        return cell_noise(self.source.summary.cell_shares, self.source.probes, self.draw)
+        return cell_noise(self.source.summary.cell_shares, self.source.bins, self.draw)
 
     def distance(self, metric: str, gamma: float | None) -> Distance:
         if (metric, gamma) not in self._distances:
-            probes, shares = self.source.probes, self.source.summary.slot_shares
-            lines = probes.projections
+            bins, shares = self.source.bins, self.source.summary.slot_shares
+            lines = bins.projections
             features = (
                 distances.energy_features(lines)
                 if metric == "energy"
                 else distances.mmd_features(lines, gamma or lines.gamma)
             )
-            calibrated = distances.calibrate(features, shares, probes, self._influential)
+            calibrated = distances.calibrate(features, shares, bins, self._influential)
             self._distances[metric, gamma] = calibrated
         return self._distances[metric, gamma]
 
     @cached_property
     def _influential(self) -> Draw:
-        return distances.influential(self.draw, self.source.probes)
+        return distances.influential(self.draw, self.source.bins)
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,11 @@ class Comparison:
 
     def columns_of(self, metric: str) -> NDArray[np.int64]:
         """(lines, 1 or 2) The columns that a metric's first lines are about. Any others, all."""
-        probes = self.source.probes
+        bins = self.source.bins
         if metric == "dependence":
-            return probes.pairs
+            return bins.pairs
         lines = len(self._lines(metric).source) if metric in _BY_LINE else 0
-        return np.arange(min(lines, probes.columns))[:, None]
+        return np.arange(min(lines, bins.columns))[:, None]
 
     @cached_property
     def histograms(self) -> Histograms:
@@ -93,19 +93,19 @@ class Comparison:
         return Histograms(source.cell_shares, sample.cell_shares, source.rows, self.chance.noise)
 
     def _lines(self, metric: str) -> Histograms:
-        probes = self.source.probes
+        bins = self.source.bins
         if metric == "dependence":
-            return self.histograms[probes.columns + 1 :]
+            return self.histograms[bins.columns + 1 :]
         if metric == "shift":
-            return self.histograms[: len(probes.edges)]
-        return self.histograms[: probes.columns + (metric == "share")]
+            return self.histograms[: len(bins.edges)]
+        return self.histograms[: bins.columns + (metric == "share")]
 
     def _compute(self, metric: str, gamma: float | None) -> Scores:
         if metric in _BY_LINE:
             return _BY_LINE[metric](self._lines(metric))
         if metric == "composite":
             return self._composite(gamma)
-        if not self.source.probes.space.dimensions:
+        if not self.source.bins.space.dimensions:
             return Scores.single(0.0, 0.0, math.inf if metric in MEASURES else 0.0)
         if metric in MEASURES:
             return MEASURES[metric].score(self.source, self.sample, self._variance)

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse, special
 
+from pcaqs_airflow.core.fidelity.bins import SLOTS, Bins, Projections
 from pcaqs_airflow.core.fidelity.columns import Scores
-from pcaqs_airflow.core.fidelity.draw import FALSE_ALARM_RATE, Draw
-from pcaqs_airflow.core.fidelity.probes import SLOTS, Probes, Projections
+from pcaqs_airflow.core.fidelity.units import FALSE_ALARM_RATE, Draw
 
 Array = NDArray[np.float64]
 
@@ -68,12 +68,12 @@ class Distance:
         return Scores.single(value, self.random, self.limit)
 
 
-def influential(draw: Draw, probes: Probes) -> Draw:
+def influential(draw: Draw, bins: Bins) -> Draw:
     """Few enough units for `calibrate`, and among them the ones that lie far out."""
-    return draw.thin(_UNITS, np.linalg.norm(probes.space.points(draw.features), axis=0))
+    return draw.thin(_UNITS, np.linalg.norm(bins.space.points(draw.features), axis=0))
 
 
-def calibrate(features: Array, source: Array, probes: Probes, draw: Draw) -> Distance:
+def calibrate(features: Array, source: Array, bins: Bins, draw: Draw) -> Distance:
     """`source` has the source's slot shares."""
     features = features - source[:, None, :] @ features
     slot_errors = np.einsum("psf,psf->ps", features, features)
@@ -81,7 +81,7 @@ def calibrate(features: Array, source: Array, probes: Probes, draw: Draw) -> Dis
     if row_error < 1e-20:
         return Distance(features, 0.0, 0.0)
 
-    slots = probes.projections.slots(probes.space.points(draw.features))
+    slots = bins.projections.slots(bins.space.points(draw.features))
     products = _unit_products(features, slots, draw)
     unit_errors = np.diag(products)
     seen_errors = np.take_along_axis(slot_errors, slots, axis=1).sum(axis=0)

@@ -1,4 +1,4 @@
-"""Choose the probes from the pilot. They share no bin or direction with the sampler."""
+"""Choose the bins from the pilot. They share no bin or direction with the sampler."""
 
 from __future__ import annotations
 
@@ -8,13 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcaqs_airflow.core.features import Features
-from pcaqs_airflow.core.fidelity.probes import (
-    Probes,
-    Projections,
-    Space,
-    column_cells,
-    null_counts,
-)
+from pcaqs_airflow.core.fidelity.bins import Bins, Projections, Space, column_cells, null_counts
 
 _STREAM = 0x6A7E  # Keeps these draws apart from the sampler's, which have the same seed.
 _QUANTILE_BINS = 23  # A prime, so that no sampler's bins line up with these.
@@ -28,9 +22,9 @@ _SPREAD_RANGE = (0.25, 16.0)  # In units of the typical spread along a projectio
 _BIN_ROWS, _SHAPE_ROWS, _BANDWIDTH_ROWS = 16_384, 4096, 1024
 
 
-def choose_probes(
+def choose_bins(
     pilot: Features, identifiers: NDArray[np.bool_], most_codes: int, seed: int
-) -> Probes:
+) -> Bins:
     """`identifiers` marks the number columns that distances ignore."""
     rng = np.random.default_rng([seed, _STREAM])
     order = rng.permutation(len(pilot))
@@ -40,7 +34,7 @@ def choose_probes(
     cells = column_cells(some, edges)
     space = _space(pilot, identifiers)
     projections = _projections(space.points(some), rng)
-    return Probes(edges, width, *_pairs(cells), int(null_counts(cells).min()), space, projections)
+    return Bins(edges, width, *_pairs(cells), int(null_counts(cells).min()), space, projections)
 
 
 def squared_distances(

@@ -38,7 +38,7 @@ def quantile_error(source: View, sample: View) -> float:
             np.nan_to_num(sample.quantiles(column, QUANTILE_LEVELS))
             - source.quantiles(column, QUANTILE_LEVELS)
         )
-        for column in source.probes.space.numbers
+        for column in source.bins.space.numbers
     ]
     return float(np.mean(gaps)) if gaps else 0.0
 
@@ -47,7 +47,7 @@ def sliced_wasserstein(source: View, sample: View) -> float:
     """The root mean square over projections of the exact W2 between the histograms."""
     squares = []
     shares = (source.summary.slot_shares, sample.summary.slot_shares)
-    for positions, *pair in zip(source.probes.projections.positions(), *shares, strict=True):
+    for positions, *pair in zip(source.bins.projections.positions(), *shares, strict=True):
         running = np.cumsum(pair, axis=1)
         levels = np.r_[0, np.sort(running, axis=None)]
         middles = (levels[1:] + levels[:-1]) / 2
@@ -73,7 +73,7 @@ def _pair_distances(view: View) -> tuple[Array, Array]:
     rows = np.random.default_rng(0).permutation(len(view.features))[:PAIRWISE_ROWS]
     if len(rows) < 2:
         return np.zeros(1), np.ones(1)
-    points, weights = view.probes.space.points(view.features.take(rows)), view.weights_at(rows)
+    points, weights = view.bins.space.points(view.features.take(rows)), view.weights_at(rows)
     upper = ~np.tri(len(rows), dtype=bool)
     pair_weights = np.outer(weights, weights)[upper]
     return np.sqrt(squared_distances(points, points)[upper]), pair_weights / pair_weights.sum()
@@ -92,7 +92,7 @@ class Measure:
 
     def _random(self, source: View, sample: View, variance: float) -> float:
         """Simulate on the pilot, and scale to the real sizes."""
-        pilot = View.of(source.features, source.probes, source.weights)
+        pilot = View.of(source.features, source.bins, source.weights)
         held = len(pilot.features)
         size = min(sample.summary.rows, held // 2)
         if not size:
@@ -101,7 +101,7 @@ class Measure:
         for _ in range(_TRIALS):
             rows = rng.choice(held, size, replace=False)
             weights = None if pilot.weights is None else pilot.weights[rows]
-            trial = View.of(pilot.features.take(rows), pilot.probes, weights)
+            trial = View.of(pilot.features.take(rows), pilot.bins, weights)
             scores.append(self.compute(pilot, trial))
         real = variance + self._thinning(source) + self._thinning(sample)
         simulated = 1 / size - 1 / held + self._thinning(pilot) + self._thinning(trial)

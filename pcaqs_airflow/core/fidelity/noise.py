@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pcaqs_airflow.core.fidelity.draw import Draw
-from pcaqs_airflow.core.fidelity.probes import Probes
+from pcaqs_airflow.core.fidelity.bins import Bins
+from pcaqs_airflow.core.fidelity.units import Draw
 
 Array = NDArray[np.float64]
 
@@ -18,7 +18,7 @@ _UNSEEN_UNITS = 2
 
 @dataclass(frozen=True)
 class Noise:
-    """Effective sample sizes, for each line of the probes.
+    """Effective sample sizes, for each line of the bins.
 
     Attributes:
         usual_rows: (lines,) The size that gives the average error.
@@ -33,13 +33,13 @@ class Noise:
     fraction: float
 
 
-def cell_noise(shares: Array, probes: Probes, draw: Draw) -> Noise:
+def cell_noise(shares: Array, bins: Bins, draw: Draw) -> Noise:
     """`shares` are the source's, of shape (lines, width)."""
     if draw.simple:
         rows = np.full(shares.shape, draw.effective_units)
         return Noise(rows[:, 0], rows, rows[:, 0], draw.fraction)
     spread = _Spread(draw)
-    cells = probes.cells(spread.draw.features)
+    cells = bins.cells(spread.draw.features)
     usual, by_cell, by_line = zip(*map(spread.of_line, cells, shares), strict=True)
     return Noise(1 / np.array(usual), 1 / np.array(by_cell), 1 / np.array(by_line), draw.fraction)
 

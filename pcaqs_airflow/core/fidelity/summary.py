@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcaqs_airflow.core.features import Features
-from pcaqs_airflow.core.fidelity.probes import SLOTS, Probes
+from pcaqs_airflow.core.fidelity.bins import SLOTS, Bins
 from pcaqs_airflow.core.jit import kernel
 from pcaqs_airflow.core.products import gram
 
@@ -47,22 +47,22 @@ class Summary:
 
 
 def summarise(
-    features: Features, probes: Probes, weights: NDArray[np.floating] | None = None
+    features: Features, bins: Bins, weights: NDArray[np.floating] | None = None
 ) -> Summary:
     """Summarise one chunk. Threads may call this at once."""
     given = np.empty(0) if weights is None else np.array(weights, np.float64)
-    cells = np.zeros((probes.lines, probes.width))
-    _tally(probes.cells(features), given, cells)
+    cells = np.zeros((bins.lines, bins.width))
+    _tally(bins.cells(features), given, cells)
 
-    dimensions = probes.space.dimensions
-    slots = np.empty((len(probes.projections.directions), len(features)), np.uint8)
+    dimensions = bins.space.dimensions
+    slots = np.empty((len(bins.projections.directions), len(features)), np.uint8)
     sums = np.zeros(dimensions)
     products = np.zeros((dimensions,) * 2 if dimensions <= MOST_PRODUCT_DIMENSIONS else (0, 0))
     factors = np.ones(len(features), np.float32) if weights is None else given.astype(np.float32)
     for start in range(0, len(features), _BLOCK_ROWS):
         block = slice(start, start + _BLOCK_ROWS)
-        points = probes.space.points(features, block)
-        slots[:, block] = probes.projections.slots(points)
+        points = bins.space.points(features, block)
+        slots[:, block] = bins.projections.slots(points)
         sums += points @ factors[block]
         if products.size:
             products += gram(points) if weights is None else points * factors[block] @ points.T

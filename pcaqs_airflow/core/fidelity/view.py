@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcaqs_airflow.core.features import Features
-from pcaqs_airflow.core.fidelity.probes import Probes
+from pcaqs_airflow.core.fidelity.bins import Bins
 from pcaqs_airflow.core.fidelity.summary import Summary, summarise
 
 Array = NDArray[np.float64]
@@ -21,15 +21,15 @@ PAIRWISE_ROWS = 2048
 
 @dataclass(frozen=True)
 class View:
-    probes: Probes
+    bins: Bins
     summary: Summary
     features: Features
     weights: Array | None = None
 
     @classmethod
-    def of(cls, features: Features, probes: Probes, weights: Array | None = None) -> View:
+    def of(cls, features: Features, bins: Bins, weights: Array | None = None) -> View:
         """The view of a table that is all in `features`."""
-        return cls(probes, summarise(features, probes, weights), features, weights)
+        return cls(bins, summarise(features, bins, weights), features, weights)
 
     def weights_at(self, rows: NDArray[np.integer] | slice) -> Array:
         return (np.ones(len(self.features)) if self.weights is None else self.weights)[rows]
@@ -43,7 +43,7 @@ class View:
         """Of all the rows; of the drawn ones if the table is too wide for the summary's."""
         if self.summary.products.size:
             return self.summary.products / self.summary.weight - np.outer(self.mean, self.mean)
-        return np.cov(self.probes.space.points(self.features), aweights=self.weights, bias=True)
+        return np.cov(self.bins.space.points(self.features), aweights=self.weights, bias=True)
 
     @cached_property
     def whitening(self) -> Array:
@@ -67,7 +67,7 @@ class View:
             order = np.argsort(values[present])
             ordered = values[present][order]
             running = np.r_[0, np.cumsum(self.weights[present][order])]
-        edges = self.probes.edges[column]
+        edges = self.bins.edges[column]
         drawn = running[np.r_[0, np.searchsorted(ordered, edges), len(ordered)]]
         counted = np.r_[0, np.cumsum(self.summary.cells[column, 1 : len(edges) + 2])]
         targets = np.interp(levels * counted[-1] * (1 - 1e-12), counted, drawn)

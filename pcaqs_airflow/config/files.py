@@ -1,0 +1,47 @@
+"""A job's options as a YAML file, for the command line and a DAG alike."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from pcaqs_airflow.config.job import OPTIONS, check_names
+from pcaqs_airflow.errors import SettingsError
+
+
+def load_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read options from YAML. Names may be spelled as on the command line, in either case."""
+    import yaml
+
+    try:
+        with Path(path).open("rb") as file:
+            # Every value stays text, so `no` and `010` can name columns and classes.
+            document = yaml.compose(file, yaml.SafeLoader)
+    except OSError as error:
+        raise SettingsError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f" at line {mark.line + 1}" if mark else ""
+        cause = getattr(error, "problem", None) or "it is not UTF-8 or UTF-16 text"
+        raise SettingsError(f"{path} is not valid YAML{place}: {cause}.") from None
+    if not isinstance(document, yaml.MappingNode):
+        raise SettingsError(f"{path} must hold one `option: value` on each line.")
+
+    options: dict[str, Any] = {}
+    for key, node in document.value:
+        name = str(key.value).strip().lower().replace("-", "_")
+        check_names([name])
+        if name in options:
+            raise SettingsError(f"{path} sets {name} twice. Keep one.")
+        typed = OPTIONS[name].private or name == "suite"
+        options[name] = yaml.SafeLoader("").construct_document(node) if typed else _as_text(node)
+    return options
+
+
+def _as_text(node: Any) -> Any:
+    if node.id == "sequence":
+        return [item.value for item in node.value]
+    if node.id == "mapping":
+        return {key.value: _as_text(item) for key, item in node.value}
+    return None if node.tag.endswith(":null") else node.value

@@ -1,0 +1,204 @@
+"""Turn what Python, templates, YAML and shells supply into option values.
+
+Each parser raises ValueError with the words that complete "it must be ...".
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from typing import Any
+
+Parser = Callable[[Any], Any]
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("text")
+    return value
+
+
+def location(value: Any) -> str:
+    if hasattr(value, "conn_id") and hasattr(value, "protocol"):  # Airflow's ObjectStoragePath
+        connection = f"{value.conn_id}@" if value.conn_id else ""
+        return f"{value.protocol}://{connection}{value.path}" if value.protocol else value.path
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("a path or URI")
+    return os.fsdecode(value).strip()
+
+
+def flag(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "1", "false", "no", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "yes", "1")
+
+
+def _number(value: Any) -> float:
+    """NaN when it is no number, which fails every range check."""
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def whole(least: int, most: int = 2**53) -> Parser:
+    def parse(value: Any) -> int:
+        number = _number(value)
+        if not (least <= number <= most and number.is_integer()):
+            upper = f"to {most:,}" if most < 2**53 else "upwards"
+            raise ValueError(f"a whole number from {least} {upper}")
+        return int(number)
+
+    return parse
+
+
+def positive(value: Any) -> float:
+    if not 0 < _number(value) < math.inf:
+        raise ValueError("a number above 0")
+    return float(value)
+
+
+def share(value: Any) -> float:
+    if not 0 < _number(value) <= 1:
+        raise ValueError("above 0 and at most 1, such as 0.05 for 5%")
+    return float(value)
+
+
+def share_or_zero(value: Any) -> float:
+    if not 0 <= _number(value) <= 1:
+        raise ValueError("from 0 to 1, such as 0.05 for 5%")
+    return float(value)
+
+
+def choice(*choices: str) -> Parser:
+    def parse(value: Any) -> str:
+        word = str(value).strip().lower()
+        if word not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return word
+
+    return parse
+
+
+def either(*parsers: Parser) -> Parser:
+    def parse(value: Any) -> Any:
+        wanted = []
+        for parser in parsers:
+            try:
+                return parser(value)
+            except ValueError as error:
+                wanted.append(str(error))
+        raise ValueError("; or ".join(wanted))
+
+    return parse
+
+
+def optional(parser: Parser) -> Parser:
+    """Also accept None, as Python, YAML, JSON and shells spell it."""
+    return lambda value: None if str(value).lower() in ("none", "null") else parser(value)
+
+
+def _literal(value: str) -> Any:
+    """Templates render lists and dicts in Python's spelling; shells pass JSON."""
+    import ast
+
+    for read in (json.loads, ast.literal_eval):
+        try:
+            return read(value)
+        except (ValueError, SyntaxError):
+            continue
+    return None
+
+
+def names(value: Any) -> tuple[str, ...]:
+    """A list of names, or text with commas between them."""
+    if isinstance(value, str):
+        listed = _literal(value) if value.lstrip().startswith(("[", "(")) else None
+        is_list = isinstance(listed, list | tuple)
+        value = listed if is_list else [name.strip() for name in value.split(",") if name.strip()]
+    elif isinstance(value, set | frozenset):  # Its own order differs from one process to the next.
+        value = sorted(map(str, value))
+    elif isinstance(value, int):
+        value = [value]
+    if not isinstance(value, Iterable) or isinstance(value, Mapping):
+        raise ValueError("a name or a list of names")
+    return tuple(dict.fromkeys(map(str, value)))
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """A mapping, its JSON, or one `name=value`."""
+
+    parse_value: Parser = lambda value: value
+
+    def __call__(self, value: Any) -> dict[str, Any]:
+        pairs = value
+        if isinstance(value, str):
+            name, equals, item = value.partition("=")
+            single = equals and not value.lstrip().startswith("{")
+            pairs = {name.strip(): _scalar(item)} if single else _literal(value)
+        if not isinstance(pairs, Mapping):
+            raise ValueError('a mapping, such as {"name": 1} or name=1')
+        try:
+            return {_mapping_key(key): self.parse_value(item) for key, item in pairs.items()}
+        except ValueError as error:
+            raise ValueError(f"a mapping in which each value is {error}") from None
+
+
+def name_pairs(value: Any) -> dict[str, str]:
+    """A mapping between names. A plain list of names maps each name to itself."""
+    is_mapping = isinstance(value, str) and ("=" in value or value.lstrip().startswith("{"))
+    if is_mapping or isinstance(value, Mapping):
+        return Pairs(str)(value)
+    return {name: name for name in names(value)}
+
+
+def _scalar(text: str) -> Any:
+    """A JSON value if `text` spells one exactly, so that 007 and 1.50 stay text."""
+    value = _literal(text)
+    with suppress(TypeError):
+        if json.dumps(value) == text:
+            return value
+    return text
+
+
+def _mapping_key(key: Any) -> str:
+    if isinstance(key, tuple):
+        return ",".join(map(_mapping_key, key))
+    return json.dumps(key) if key is None or isinstance(key, bool) else str(key)
+
+
+def moment(value: Any) -> datetime:
+    """A time in UTC. One without a zone is taken to be UTC."""
+    try:
+        parsed = datetime.fromisoformat(
+            value.isoformat() if isinstance(value, date) else str(value).strip()
+        )
+    except ValueError:
+        raise ValueError("an ISO date or time, such as 2030-01-31T06:00:00Z") from None
+    return parsed.astimezone(UTC) if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+
+
+def suite(value: Any) -> str | list[dict[str, Any]]:
+    """A suite file's location, or GX expectations in their JSON form."""
+    if isinstance(value, str | os.PathLike):
+        return location(value)
+    document = value.to_json_dict() if hasattr(value, "expectations") else value
+    listed, shared = document, {}
+    if isinstance(document, Mapping):
+        listed = document.get("expectations", [document])
+        if parameters := document.get("suite_parameters"):
+            shared = {"suite_parameters": parameters}
+    try:
+        return [
+            {**(item if isinstance(item, Mapping) else item.configuration.to_json_dict()), **shared}
+            for item in (listed if isinstance(listed, list | tuple) else [listed])
+        ]
+    except AttributeError:
+        raise ValueError("a suite file, a GX suite or a list of GX expectations") from None

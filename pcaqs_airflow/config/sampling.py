@@ -1,0 +1,148 @@
+"""The options that say how rows are drawn."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pcaqs_airflow.config import parsers as parse
+from pcaqs_airflow.config.options import CUT, FIT, SAMPLE, Config, Rule, option
+from pcaqs_airflow.errors import SettingsError
+
+MOST_COMPONENTS = 64
+MOST_BINS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingConfig(Config):
+    """The size of the sample, and the way in which its rows are drawn."""
+
+    rate: float | None = option(CUT, parse.share, "The share of rows to keep, such as 0.05.")
+    rows: int | None = option(CUT, parse.whole(1), "The number of rows to keep, instead of rate.")
+    follow: str | None = option(
+        FIT, parse.location, "A published sample. Keep the rows whose key is in it."
+    )
+    follow_on: Mapping[str, str] | None = option(
+        FIT, parse.name_pairs, "The key columns for follow, or a mapping from ours to its."
+    )
+    seed: int = option(FIT, parse.whole(0), "The same seed and source give the same rows.", 0)
+    guide_by: tuple[str, ...] = option(
+        FIT, parse.names, "Columns that steer selection. Default: every usable one but key.", ()
+    )
+    key: tuple[str, ...] = option(
+        FIT, parse.names, "Columns that identify a row. They keep the sample's rows stable.", ()
+    )
+    stratify_by: tuple[str, ...] = option(
+        FIT, parse.names, "Columns whose classes each keep their share, to within a row.", ()
+    )
+    min_per_class: int | None = option(
+        CUT, parse.whole(1), "Keep at least this many rows of each class, or all that it has."
+    )
+    class_rates: Mapping[str, float] | None = option(
+        CUT,
+        parse.Pairs(parse.share_or_zero),
+        'Rates of named classes, such as {"fraud": 1}. The others use rate.',
+    )
+    group_by: tuple[str, ...] = option(
+        FIT,
+        parse.names,
+        "Columns that name an entity, whose rows are kept or dropped together.",
+        (),
+    )
+    weights: str | None = option(FIT, parse.text, "Draw rows in proportion to this column.")
+    target: str | None = option(FIT, parse.text, "Sample for a model that predicts this column.")
+    importance: bool = option(
+        FIT, parse.flag, "With target, favour the rows that teach most, and add weights.", False
+    )
+    weight_column: str = option(
+        SAMPLE, parse.text, "The column added when probabilities are unequal.", "sample_weight"
+    )
+    splits: Mapping[str, float] | None = option(
+        FIT, parse.Pairs(parse.share), 'Parts of the sample, such as {"train": 0.8, "test": 0.2}.'
+    )
+    split_column: str = option(
+        FIT, parse.text, "The added column that names each row's split.", "split"
+    )
+    incremental: bool = option(
+        FIT, parse.flag, "Keep the published rows, and sample only what is new.", False
+    )
+    full_refresh: bool = option(
+        FIT, parse.flag, "With incremental, draw the whole sample again, this once.", False
+    )
+    selection: str = option(
+        FIT,
+        parse.choice("balanced", "random"),
+        "balanced (halving) or random (inside strata).",
+        "balanced",
+    )
+    allocation: str = option(
+        CUT,
+        parse.choice("exact", "ceil"),
+        "exact (the asked size) or ceil (round each stratum up, as the paper does).",
+        "exact",
+    )
+    components: int | float | str | None = option(
+        CUT,
+        parse.either(
+            parse.whole(1, MOST_COMPONENTS), parse.share, parse.choice("gap", "capped", "cv")
+        ),
+        "Components that define strata: a count, a share of variance, gap, capped or cv.",
+    )
+    bins: int | str | None = option(
+        CUT,
+        parse.either(parse.whole(1, MOST_BINS), parse.choice("paper")),
+        "Quantile bins for each component: a count, or paper for max(components, 15).",
+    )
+    preset: str | None = option(
+        CUT,
+        parse.choice("efficient", "representative", "geometric", "interpretable", "large-scale"),
+        "One of the paper's profiles for components and bins.",
+    )
+    smoothing: int | None = option(
+        CUT, parse.whole(1, 100), "Give each row the commonest bins of this many neighbours."
+    )
+
+    def rules(self) -> list[Rule]:
+        ceil = self.allocation == "ceil"
+        return [
+            (self.rate and self.rows, f"Give rate={self.rate} or rows={self.rows}, not both."),
+            (
+                (self.min_per_class or self.class_rates) and not self.stratify_by,
+                "min_per_class and class_rates need stratify_by, to name the class column.",
+            ),
+            (
+                self.class_rates and self.rows,
+                "class_rates sets its own size. Give rate for the other classes, not rows.",
+            ),
+            (
+                self.group_by and self.stratify_by,
+                "group_by keeps entities whole, so it cannot also keep the row counts of "
+                "stratify_by. Drop one: with group_by, category shares are still balanced.",
+            ),
+            (
+                ceil and self.selection != "random",
+                "allocation='ceil' is the paper's rule, and needs selection='random'.",
+            ),
+            (
+                ceil and (self.stratify_by or self.group_by),
+                "allocation='ceil' cannot be used with stratify_by or group_by. Use 'exact'.",
+            ),
+            (
+                self.preset and (self.components or self.bins),
+                f"preset={self.preset!r} sets components and bins. Give it or them, not both.",
+            ),
+        ]
+
+    def require_size(self) -> None:
+        if not (self.rate or self.rows or self.class_rates):
+            raise SettingsError("Give the sample's size, as rate (such as 0.05) or as rows.")
+
+    @property
+    def keyed(self) -> bool:
+        """Whether each row's draw comes from its key."""
+        return bool(self.key) and self.selection == "random" and not self.group_by
+
+    @property
+    def weighted(self) -> bool:
+        """Whether rows may have unequal probabilities."""
+        return bool(self.allocation == "ceil" or self.min_per_class or self.class_rates)

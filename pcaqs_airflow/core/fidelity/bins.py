@@ -1,0 +1,197 @@
+"""The bins, column pairs and projections through which both source and sample are seen."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcaqs_airflow.core.features import NULL_CODE, Features
+from pcaqs_airflow.core.jit import kernel
+
+CLIP = 64.0
+"""Distances see each value within this many standard deviations of its column's median."""
+
+SLOTS = 255
+"""Bins along each projection. Odd, so that rows at the median never sit on an edge."""
+
+_BLOCK = 2048
+
+
+@dataclass(frozen=True)
+class Space:
+    """The points between which distances are taken.
+
+    Attributes:
+        numbers: The number columns that are coordinates.
+        fills: What stands in for a missing value in each.
+        factors: What gives each, once filled, a standard deviation of 1 in the pilot.
+        indicators: (coordinates, 2) A category column and a code. Only when `numbers` is empty.
+    """
+
+    numbers: NDArray[np.int64]
+    fills: NDArray[np.float32]
+    factors: NDArray[np.float32]
+    indicators: NDArray[np.int64]
+
+    @property
+    def dimensions(self) -> int:
+        return len(self.numbers) + len(self.indicators)
+
+    def points(self, features: Features, rows: slice = slice(None)) -> NDArray[np.float32]:
+        """(dimensions, rows)"""
+        start, stop, _ = rows.indices(len(features))
+        if len(self.indicators):
+            columns, codes = self.indicators.T
+            return (features.codes[columns, rows] == codes[:, None]).astype(np.float32)
+        points = np.empty((len(self.numbers), stop - start), np.float32)
+        _fill_and_clip(features.numbers, self.numbers, self.fills, self.factors, start, points)
+        return points
+
+
+@dataclass(frozen=True)
+class Projections:
+    """Random directions, each cut into SLOTS bins that widen away from its median.
+
+    Attributes:
+        directions: (projections, dimensions) Unit vectors, in orthogonal sets.
+        centres, spreads: (projections,) Half the slots lie within one spread of the centre.
+        gamma: One over the median squared distance between different points.
+    """
+
+    directions: NDArray[np.float32]
+    centres: NDArray[np.float32]
+    spreads: NDArray[np.float32]
+    gamma: float
+
+    def slots(self, points: NDArray[np.float32]) -> NDArray[np.uint8]:
+        """(projections, rows)"""
+        slots = np.empty((len(self.directions), points.shape[1]), np.uint8)
+        _slot(self.directions @ points, self.centres, self.spreads, slots)
+        return slots
+
+    def positions(self) -> NDArray[np.float64]:
+        """(projections, SLOTS) The value that stands for each slot."""
+        squashed = (np.arange(SLOTS) + 0.5) * (2 / SLOTS) - 1
+        offsets = np.outer(self.spreads, squashed / (1 - np.abs(squashed)))
+        return np.asarray(self.centres[:, None] + offsets, np.float64)
+
+
+@dataclass(frozen=True)
+class Bins:
+    """Columns are numbered with the number columns first, and then the category columns.
+
+    Attributes:
+        edges: (number columns, most edges) Increasing, padded with infinity. A value's cell is
+            0 if it is missing, and otherwise 1 plus the edges at or below it.
+        width: The most cells that any column has. A category's cell is its code.
+        splits: (columns,) A row is high in a column if its cell is above this.
+        pairs: (pairs, 2) Columns that go together. A pair's cell is 1 if just one is high.
+        least_nulls: The fewest missing values that a row has. One with more is incomplete.
+    """
+
+    edges: NDArray[np.float32]
+    width: int
+    splits: NDArray[np.uint8]
+    pairs: NDArray[np.int64]
+    least_nulls: int
+    space: Space
+    projections: Projections
+
+    @property
+    def columns(self) -> int:
+        return len(self.splits)
+
+    @property
+    def lines(self) -> int:
+        """A line is a column, then whether the row is incomplete (cell 0), then a pair."""
+        return self.columns + 1 + len(self.pairs)
+
+    def cells(self, features: Features) -> NDArray[np.uint8]:
+        """(lines, rows)"""
+        cells = column_cells(features, self.edges, spare=self.lines - self.columns)
+        cells[self.columns] = null_counts(cells[: self.columns]) <= self.least_nulls
+        high = cells[: self.columns] > self.splits[:, None]
+        for out, (first, second) in zip(cells[self.columns + 1 :], self.pairs, strict=True):
+            np.not_equal(high[first], high[second], out=out.view(bool))
+        return cells
+
+
+def column_cells(
+    features: Features, edges: NDArray[np.float32], spare: int = 0
+) -> NDArray[np.uint8]:
+    """Each column's cells, followed by `spare` unfilled array rows."""
+    numbers, categories = len(features.numbers), len(features.codes)
+    cells = np.empty((numbers + categories + spare, len(features)), np.uint8)
+    _bin(features.numbers, edges, cells)
+    cells[numbers : numbers + categories] = features.codes
+    return cells
+
+
+def null_counts(cells: NDArray[np.uint8]) -> NDArray[np.uint16]:
+    counts = np.zeros(cells.shape[1], np.uint16)
+    for column in np.flatnonzero(cells.min(axis=1, initial=1) == NULL_CODE):
+        counts += cells[column] == NULL_CODE
+    return counts
+
+
+@kernel
+def _bin(
+    numbers: NDArray[np.float32], edges: NDArray[np.float32], cells: NDArray[np.uint8]
+) -> None:
+    # Comparing a block with four edges at a time vectorises, which a binary search does not.
+    passed = np.empty(_BLOCK, np.float32)
+    one, zero = np.float32(1), np.float32(0)
+    for column in range(len(numbers)):
+        for start in range(0, numbers.shape[1], _BLOCK):
+            values = numbers[column, start : start + _BLOCK]
+            for row in range(len(values)):
+                passed[row] = zero if math.isnan(values[row]) else one
+            for edge in range(0, edges.shape[1], 4):
+                a, b = edges[column, edge], edges[column, edge + 1]
+                c, d = edges[column, edge + 2], edges[column, edge + 3]
+                if a == np.inf:
+                    break
+                for row in range(len(values)):
+                    value = values[row]
+                    low = (one if value >= a else zero) + (one if value >= b else zero)
+                    high = (one if value >= c else zero) + (one if value >= d else zero)
+                    passed[row] += low + high
+            out = cells[column, start : start + _BLOCK]
+            for row in range(len(values)):
+                out[row] = np.int32(passed[row])
+
+
+@kernel
+def _fill_and_clip(
+    numbers: NDArray[np.float32],
+    columns: NDArray[np.int64],
+    fills: NDArray[np.float32],
+    factors: NDArray[np.float32],
+    start: int,
+    points: NDArray[np.float32],
+) -> None:
+    bound = np.float32(CLIP)
+    for axis in range(len(columns)):
+        values, out = numbers[columns[axis], start:], points[axis]
+        fill, factor = fills[axis], factors[axis]
+        for row in range(len(out)):
+            value = fill if math.isnan(values[row]) else values[row]
+            out[row] = min(max(value * factor, -bound), bound)
+
+
+@kernel
+def _slot(
+    projected: NDArray[np.float32],
+    centres: NDArray[np.float32],
+    spreads: NDArray[np.float32],
+    slots: NDArray[np.uint8],
+) -> None:
+    half, last = np.float32(SLOTS / 2), np.int32(SLOTS - 1)
+    for line in range(len(projected)):
+        values, out, centre, spread = projected[line], slots[line], centres[line], spreads[line]
+        for row in range(len(out)):
+            offset = values[row] - centre
+            out[row] = min(np.int32(half + half * offset / (spread + abs(offset))), last)

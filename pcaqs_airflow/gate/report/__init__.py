@@ -1,0 +1,1 @@
+"""The gate's report, as data and as a page."""

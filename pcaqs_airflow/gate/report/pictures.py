@@ -1,0 +1,173 @@
+"""The report's pictures, as numbers: each column's bars, and the rows among the strata."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from pcaqs_airflow.core.features import FIRST_CATEGORY_CODE, NULL_CODE
+from pcaqs_airflow.core.fidelity.columns import Scores
+from pcaqs_airflow.core.fidelity.view import View
+from pcaqs_airflow.core.pca import Components
+from pcaqs_airflow.core.strata import Grid
+from pcaqs_airflow.gate.examination import Examination
+from pcaqs_airflow.gate.findings import finite
+from pcaqs_airflow.gate.labels import category_name, number_texts
+from pcaqs_airflow.gate.report.model import ColumnReport, Strata
+from pcaqs_airflow.io.encoding import CategoryColumn, NumberColumn
+
+Array = NDArray[np.float64]
+Bars = tuple[list[str], list[NDArray[np.intp]]]
+"""Each bar's label, and the cells that it pools."""
+
+_MOST_CATEGORY_BARS = 20
+_LEAST_BAR_ROWS = 10
+_LABEL_ROWS = 16_384
+_PLANE_BINS = 32
+_LEAST_PLANE_ROWS = 50
+
+
+def column_reports(
+    examination: Examination, checks: Mapping[str, float | None]
+) -> list[ColumnReport]:
+    """`checks` has the metrics that gate, each with its limit if one was set."""
+    comparison, reference = examination.comparison, examination.reference
+    assert comparison
+    strains = np.zeros(reference.bins.columns)
+    for name, limit in checks.items():
+        if len(places := comparison.columns_of(name)):
+            np.maximum.at(
+                strains, places, comparison.scores(name, limit).strains[: len(places), None]
+            )
+    kl, schema = comparison.scores("kl", checks["kl"]), reference.schema
+    columns = reference.encoding.columns
+    return [
+        _column_report(examination, index, columns[index], schema, kl, strains[index])
+        for index in np.argsort(-strains, kind="stable").tolist()
+    ]
+
+
+def _column_report(
+    examination: Examination,
+    index: int,
+    column: NumberColumn | CategoryColumn,
+    schema: pa.Schema,
+    kl: Scores,
+    strain: float,
+) -> ColumnReport:
+    assert examination.comparison
+    histograms, kind = examination.comparison.histograms, schema.field(column.name).type
+    source, sample = histograms.source[index], histograms.sample[index]
+    if isinstance(column, NumberColumn):
+        shape, (labels, pools) = "number", _number_bars(examination, index, column, kind)
+    else:
+        shape = "category" if column.vocabulary else "opaque"
+        labels, pools = _category_bars(examination, index, column)
+    shown = [bar for bar, pool in enumerate(pools) if source[pool].any() or sample[pool].any()]
+    return ColumnReport(
+        name=column.label,
+        kind=shape,
+        type=str(kind)[:80],
+        labels=[labels[bar] for bar in shown],
+        source=[round(float(source[pools[bar]].sum()), 6) for bar in shown],
+        sample=[round(float(sample[pools[bar]].sum()), 6) for bar in shown],
+        source_nulls=float(source[NULL_CODE]),
+        sample_nulls=float(sample[NULL_CODE]),
+        kl=finite(kl.values[index]),
+        kl_limit=finite(kl.limits[index]),
+        kl_random=finite(kl.random[index]),
+        strain=finite(strain),
+        passed=bool(strain <= 1),
+        unused=column.unused,
+    )
+
+
+def _category_bars(examination: Examination, index: int, column: CategoryColumn) -> Bars:
+    codes = FIRST_CATEGORY_CODE + np.arange(min(len(column.vocabulary), _MOST_CATEGORY_BARS))
+    names = {code: category_name(examination, index, code) for code in codes.tolist()}
+    named = {code: name for code, name in names.items() if name is not None}
+    rest = np.setdiff1d(np.arange(1, examination.reference.bins.width), list(named))
+    labels = [*named.values(), "(other)" if column.vocabulary else "(any value)"]
+    return labels, [*(np.array([code]) for code in named), rest]
+
+
+def _number_bars(
+    examination: Examination, index: int, column: NumberColumn, kind: pa.DataType
+) -> Bars:
+    """Cells are pooled until each bar has enough rows, and the ends are left open."""
+    reference = examination.reference
+    counts, edges = reference.summary.cells[index, 1:], reference.bins.edges[index]
+    starts, held, left = [0], 0.0, counts.sum()
+    for cell, count in enumerate(counts.tolist()):
+        if held >= _LEAST_BAR_ROWS and count and left >= _LEAST_BAR_ROWS:
+            starts, held = [*starts, cell], 0.0
+        held, left = held + count, left - count
+    pools = [1 + np.arange(*span) for span in pairwise([*starts, len(counts)])]
+    if counts.sum() < _LEAST_BAR_ROWS:
+        return ["(any value)"], pools
+    if column.identifier or column.name in examination.private:
+        ranks = np.r_[0, np.cumsum(np.add.reduceat(counts, starts))] / counts.sum()
+        return [f"ranks {low:.0%} to {high:.0%}" for low, high in pairwise(ranks)], pools
+
+    drawn = reference.pilot.features.numbers[index]
+    drawn = np.sort(drawn[:: len(drawn) // _LABEL_ROWS + 1])
+    drawn = drawn[~np.isnan(drawn)]
+    cuts = edges[np.array(starts[1:], np.intp) - 1]
+    spans = pairwise([0, *np.searchsorted(drawn, cuts).tolist(), len(drawn)])
+    # A bar whose rows all share one value is named by that value.
+    values = {
+        bar: float(drawn[low])
+        for bar, (low, high) in enumerate(spans)
+        if high - low >= _LEAST_BAR_ROWS and drawn[low] == drawn[high - 1]
+    }
+    bounds = {bar: float(cut) for bar, cut in enumerate(cuts, start=1) if bar not in values}
+    bounds |= {bar: value for bar, value in values.items() if bar}
+    marks = sorted({*values.values(), *bounds.values()})
+    text = dict(zip(marks, number_texts(column, kind, marks), strict=True))
+
+    def label(bar: int) -> str:
+        if bar in values:
+            return text[values[bar]]
+        low, high = (text.get(bounds.get(place, np.nan)) for place in (bar, bar + 1))
+        if low and high:
+            return f"{low} to {high}"
+        return f"from {low}" if low else f"below {high}" if high else "(any value)"
+
+    return [label(bar) for bar in range(len(pools))], pools
+
+
+def variance_explained(components: Components) -> list[float]:
+    return [float(variance / components.total_variance) for variance in components.variances]
+
+
+def strata_plane(examination: Examination, components: Components, grid: Grid) -> Strata | None:
+    """None if there is no component, or so few rows that a count would show each one."""
+    comparison, encoding = examination.comparison, examination.reference.encoding
+    if not (comparison and len(components.axes)) or examination.reference.rows < _LEAST_PLANE_ROWS:
+        return None
+
+    def scores(view: View) -> Array:
+        found = components.scores(encoding.guides_of(view.features).numbers, 2)
+        return found if len(found) == 2 else np.vstack([found, np.full(found.shape, 0.5)])
+
+    source, sample = scores(comparison.source), scores(comparison.sample)
+    lows, highs = np.quantile(source, [0.005, 0.995], axis=1)
+    flat = highs - lows < 1e-9
+    lows, highs = lows - flat / 2, highs + flat / 2
+    bins = np.array([_PLANE_BINS, _PLANE_BINS if len(components.axes) > 1 else 1])
+
+    def counts(points: Array, view: View) -> list[list[int]]:
+        places = (points.T - lows) / (highs - lows) * bins
+        x, y = places.clip(0, bins - 1).astype(np.intp).T
+        weights = view.weights_at(slice(None))
+        totals = np.bincount(y * bins[0] + x, weights / weights.mean(), bins.prod())
+        return list(np.rint(totals).astype(int).reshape(bins[::-1]).tolist())
+
+    x_edges, y_edges = (np.linspace(lows[j], highs[j], bins[j] + 1).tolist() for j in range(2))
+    cuts: list[list[float]] = [*(values.tolist() for values in grid.cuts), [], []]
+    planes = counts(source, comparison.source), counts(sample, comparison.sample)
+    return Strata(x_edges, y_edges, cuts[0], cuts[1], *planes, grid.shape)

@@ -1,0 +1,103 @@
+"""A checkpoint's results in words: each assertion, the verdict, and what else to know."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from pcaqs_airflow.core.fidelity.bins import CLIP
+from pcaqs_airflow.gate.examination import Examination
+from pcaqs_airflow.gate.gx.user_frame import named_columns
+from pcaqs_airflow.gate.report.model import Assertion, Metric, figure
+
+_WEAK_UNITS = 100
+_CLOSE = 1.25
+_BOUNDS = ("min_value", "max_value", "value", "mostly")
+_COUNTED = ("unexpected", "missing", "element")
+_MAY_BE_CHANCE = (
+    "It is close to its limit, so this may be chance: about one honest sample in 2,000 or fewer "
+    "is refused. Try another seed or a larger sample; a second refusal means a real fault."
+)
+
+
+def assertion_of(
+    result: dict[str, Any], own: bool, names: list[str]
+) -> tuple[Assertion, list[str]]:
+    """One expectation's result, and its reasons to refuse."""
+    configuration, found = result["expectation_config"], result["result"]
+    name, details = configuration["type"], found.get("details", {})
+    columns = named_columns(configuration["kwargs"])
+    column = details.get("column") or ", ".join(map(str, columns)) or None
+    if absent := [column for column in columns if column not in names]:
+        detail = f"the sample has no column {absent[0]!r}"
+    elif error := result["exception_info"]["exception_message"]:
+        detail = f"it raised {error}, whose message is withheld since it may quote a row"
+    elif "metric" in details:
+        detail = f"{details['metric']} {figure(details['value'])}, limit {figure(details['limit'])}"
+    elif counts := _counts(found):
+        detail = counts
+    elif "observed_value" in found:
+        detail = f"observed {found['observed_value']}"[:200]
+    else:
+        detail = "" if result["success"] else "its observed value is withheld, as a row's own"
+    assertion = Assertion(name, result["success"], column, detail, own)
+    if assertion.success:
+        return assertion, []
+    where = f" on {column!r}" if column else ""
+    bounds = {k: v for k, v in configuration["kwargs"].items() if k in _BOUNDS}
+    limits = "".join(f", with {key}={value}" for key, value in bounds.items())
+    return assertion, details.get("reasons") or [f"{name}{where} failed{limits}: {detail}."]
+
+
+def _counts(found: dict[str, Any]) -> str:
+    unexpected, missing, rows = (found.get(f"{key}_count") for key in _COUNTED)
+    if rows is not None:
+        return "" if unexpected is None else f"{unexpected:,} of {rows:,} rows are unexpected"
+    counts = {"unexpected": unexpected, "missing": missing}  # Of distinct values, not of rows.
+    return ", ".join(f"{word} values: {n:,}" for word, n in counts.items() if n is not None)
+
+
+def verdict_of(
+    examination: Examination, assertions: list[Assertion], metrics: dict[str, Metric]
+) -> str:
+    size = f"{examination.rows:,} of {examination.reference.rows:,} rows"
+    failed = sum(not assertion.success for assertion in assertions)
+    if not failed:
+        gain = metrics["energy"].gain
+        against = f" Its gain over random, by energy distance, is {figure(gain)}." if gain else ""
+        return f"Passed: the sample ({size}) met all {len(assertions)} checks.{against}"
+    close = sum(
+        metric.basis == "calibrated" and (metric.value or math.inf) < _CLOSE * (metric.limit or 0)
+        for metric in metrics.values()
+        if not metric.passed
+    )
+    chance = f" {_MAY_BE_CHANCE}" if close == failed else ""
+    return f"Refused: the sample ({size}) failed {failed} of {len(assertions)} checks.{chance}"
+
+
+def caveats(examination: Examination) -> list[str]:
+    if examination.comparison is None:
+        return []
+    reference = examination.reference
+    notes, space = [], reference.bins.space
+    units = examination.comparison.chance.draw.effective_units
+    if units < _WEAK_UNITS and examination.rows < reference.rows:
+        notes.append(
+            f"The evidence is weak: the sample tells about as much as {max(units, 1):.0f} "
+            "independent rows, so only a gross fault would be refused."
+        )
+    if len(space.numbers):
+        notes.append(
+            f"Distances between rows use {len(space.numbers):,} standardised number columns, "
+            f"clipped at {CLIP:g} SDs, with missing values filled by the mean."
+        )
+    elif space.dimensions:
+        notes.append("No number column varies, so distances use the commonest categories.")
+    else:
+        notes.append("No column varies, ids aside, so every distance between rows is 0.")
+    if wild := reference.summary.slots[:, [0, -1]].sum(axis=1).max(initial=0):
+        notes.append(
+            f"About {wild:,.0f} of the source's rows lie very far from the rest. Distances count "
+            "them as nearer than they are, so exact gains may be quite different."
+        )
+    return notes

@@ -1,0 +1,1 @@
+"""Checks of the source itself, against the job's history."""

@@ -1,0 +1,1 @@
+"""The `where` option, for tables that have no SQL of their own."""

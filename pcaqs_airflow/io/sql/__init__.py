@@ -1,0 +1,1 @@
+"""SQL warehouses, through the hooks of their Airflow connections."""

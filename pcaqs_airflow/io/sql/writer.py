@@ -1,0 +1,56 @@
+"""Any SQL warehouse: a Parquet file, and then the user's own SQL that loads it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from pcaqs_airflow.config import Settings
+from pcaqs_airflow.errors import DestinationError, SettingsError
+from pcaqs_airflow.io.address import Address
+from pcaqs_airflow.io.parquet.writer import ParquetSink
+from pcaqs_airflow.io.sink import ExistingOutput, ShouldWrite, StagedSample
+from pcaqs_airflow.io.sql.connection import Warehouse
+from pcaqs_airflow.storage import Connections, Location
+
+
+def open_sink(address: Address, settings: Settings, connections: Connections) -> LoadingSink:
+    address.allow_only("file")
+    if not address.options.get("file"):
+        raise SettingsError(f"The destination {address} needs ?file=where/the/sample.parquet.")
+    file = ParquetSink.at(address.options["file"], connections)
+    return LoadingSink(file, Warehouse(address, connections), settings)
+
+
+@dataclass(frozen=True)
+class LoadingSink:
+    file: ParquetSink
+    warehouse: Warehouse
+    settings: Settings = field(repr=False)
+    single_file = True
+
+    @property
+    def place(self) -> Location:
+        return self.file.place
+
+    def check(self, schema: pa.Schema) -> None:
+        if not self.settings.load_sql:
+            raise SettingsError(
+                "load_sql is required for a sql:// destination, to load its file. It is never "
+                "stored with a run, so give it to the publish task and to a rollback too."
+            )
+        self.file.check(schema)
+        with self.warehouse.hook(DestinationError, f"reach {self.warehouse.address}"):
+            pass
+
+    def existing_output(self) -> ExistingOutput | None:
+        return self.file.existing_output()
+
+    def publish(self, sample: StagedSample, should_write: ShouldWrite) -> None:
+        statements = self.settings.require("load_sql")
+        self.file.publish(sample, should_write)
+        # A retry finds its file in place, and cannot know whether the load was committed.
+        if self.existing_output() == ExistingOutput(sample.marker):
+            with self.warehouse.hook(DestinationError, "run load_sql") as hook:
+                hook.run(statements, autocommit=False, split_statements=True)

@@ -1,0 +1,91 @@
+"""Stage 5: run the gate on the staged sample, as read back from storage."""
+
+from __future__ import annotations
+
+import json
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pcaqs_airflow.config import Settings
+from pcaqs_airflow.errors import GateRefusedError
+from pcaqs_airflow.gate.facts import facts_of, refusal
+from pcaqs_airflow.gate.report.model import Report
+from pcaqs_airflow.gate.report.pictures import strata_plane, variance_explained
+from pcaqs_airflow.gate.source_checks.drift import baseline_of
+from pcaqs_airflow.gate.verdict import Gate, Verdict
+from pcaqs_airflow.io.parquet.footers import snapshot_files
+from pcaqs_airflow.io.sink import StagedSample
+from pcaqs_airflow.io.table import Table
+from pcaqs_airflow.pipeline import artifacts
+from pcaqs_airflow.pipeline.job import Job, StageAttempt
+from pcaqs_airflow.pipeline.source_checks import BASELINE, check_source
+from pcaqs_airflow.runs.files import load_staged
+from pcaqs_airflow.storage.artifacts import ArtifactRef, ArtifactStore
+
+PAGE = "report.html"
+
+log = logging.getLogger(__name__)
+
+
+def validate(job: Job) -> dict[str, Any]:
+    """A refused run keeps its report and manifest, and then raises GateRefusedError."""
+    attempt = job.begin("validate")
+    gate = Gate(job.settings, job.engine, job.connections)
+    reference = artifacts.load_reference(attempt)
+    baseline = baseline_of(reference)
+    staged = load_staged(job.run, attempt.earlier["sample"])
+    drift, baseline_uri = check_source(job, staged.marker, baseline)
+    verdict = gate.judge(
+        reference,
+        _read_back(job, staged),
+        reference_uri=str(job.run.store("assign_strata").folder / artifacts.REFERENCE),
+        design=artifacts.load_design(attempt),
+        drift=drift,
+        baseline_uri=baseline_uri,
+    )
+    report, store = _with_run(verdict, attempt), attempt.store
+    files = [
+        store.put_bytes("report.json", report.to_json().encode()),
+        store.put_bytes(PAGE, report.to_html().encode()),
+        store.put_bytes("suite.json", json.dumps(verdict.checkpoint.suite, indent=1).encode()),
+        store.put_bytes("result.json", json.dumps(verdict.checkpoint.to_json_dict()).encode()),
+    ]
+    # A refused rerun of the published run must not become the baseline of the next.
+    if report.passed:
+        files.append(store.put(BASELINE, baseline))
+    page = str(store.folder / PAGE)
+    result = attempt.finish(facts_of(report, page), files)
+    if not report.passed:
+        raise GateRefusedError(refusal(report, page), result)
+    log.info("%s Report: %s", report.verdict, page)
+    return result
+
+
+def _read_back(job: Job, staged: StagedSample) -> Table:
+    """The staged parts, with the schema and row counts of their own footers."""
+    parts = [[part] for part in staged.parts]
+    files = dict(job.engine.map(partial(_verified, staged.store), parts, "Verifying"))
+    return snapshot_files(staged.store.folder, files, Settings(), job.engine)
+
+
+def _verified(store: ArtifactStore, part: ArtifactRef) -> tuple[str, Mapping[str, Any]]:
+    # The version is noted first, so a change after the checksum fails the read.
+    info = (store.folder / part.name).info()
+    return store.verified(part).path, info or {}
+
+
+def _with_run(verdict: Verdict, attempt: StageAttempt) -> Report:
+    components = artifacts.load_profile(attempt).components
+    timings = {stage: manifest.seconds for stage, manifest in attempt.earlier.items()}
+    return replace(
+        verdict.report,
+        variance_explained=variance_explained(components),
+        strata=strata_plane(verdict.examination, components, artifacts.load_grid(attempt)),
+        timings={**timings, attempt.stage: round(time.monotonic() - attempt.started, 3)},
+        source_version=attempt.earlier["fit_pca"].facts["source_version"],
+        run=attempt.job.run.name,
+    )

@@ -1,0 +1,1 @@
+"""The run folder, and a workdir's history, rollback and pruning."""

@@ -1,0 +1,148 @@
+"""`workdir/job/run/stage/`: a stage's files, then the manifest that marks it finished."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+from pcaqs_airflow.errors import ArtifactError
+from pcaqs_airflow.storage import Location, codec
+from pcaqs_airflow.storage.artifacts import ArtifactRef, ArtifactStore
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+PUBLISHED = "published.json"
+MARKER = "pcaqs-run.json"
+
+
+def folder_name(*parts: object, label: str | None = None) -> str:
+    """A readable name that is safe in any store, and differs whenever the parts differ."""
+    readable = re.sub(r"[^A-Za-z0-9_-]+", "-", label or "-".join(map(str, parts))).strip("-_")
+    return f"{readable[-60:].lstrip('-_') or 'run'}-{_digest(list(map(str, parts)))[:10]}"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What a finished stage did.
+
+    Attributes:
+        run: `job/run`, so that a manifest copied from another run is noticed.
+        upstream: The fingerprint of the previous stage's manifest.
+        options: The job's public options when the stage ran.
+        facts: The stage's small results.
+    """
+
+    run: str
+    stage: str
+    upstream: str | None
+    options: dict[str, Any]
+    facts: dict[str, Any]
+    files: list[ArtifactRef]
+    finished_at: str
+    seconds: float
+    product_version: str
+
+    @property
+    def fingerprint(self) -> str:
+        """The same whenever a rerun gives the same result, so later stages stay valid."""
+        return _digest([self.run, self.stage, self.upstream, self.facts, codec.to_tree(self.files)])
+
+    def file(self, name: str) -> ArtifactRef:
+        return next(stored for stored in self.files if stored.name == name)
+
+
+@dataclass(frozen=True)
+class Marker:
+    """When a stage of the run last began, and whether it then failed for good."""
+
+    run: str
+    touched_at: str
+    failed: bool
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    workdir: Location
+    name: str  # job/run
+
+    @property
+    def location(self) -> Location:
+        return self.workdir / self.name
+
+    def store(self, stage: str) -> ArtifactStore:
+        return ArtifactStore(self.location / stage)
+
+    def mark_running(self) -> None:
+        """Say that this folder is a run of this product, and that it is in use."""
+        self._mark(failed=False)
+
+    def mark_failed(self) -> None:
+        if self.marker():
+            self._mark(failed=True)
+
+    def marker(self) -> Marker | None:
+        """None if this folder is no run."""
+        try:
+            fields = json.loads((self.location / MARKER).read_bytes())
+            marker = Marker(fields["run"], fields["touched_at"], fields["failed"])
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+            return None
+        return marker if marker.run == self.name else None
+
+    def record_publication(self, destination: str) -> None:
+        """Note the job's latest publication, for those who cannot ask the destination."""
+        job = self.name.partition("/")[0]
+        note = {"run": self.name, "destination": destination}
+        (self.workdir / job / PUBLISHED).write_bytes(json.dumps(note).encode())
+
+    def _mark(self, failed: bool) -> None:
+        marker = Marker(self.name, datetime.now(UTC).isoformat(), failed)
+        (self.location / MARKER).write_bytes(json.dumps(codec.to_tree(marker)).encode())
+
+    def load(self, manifest: Manifest, name: str, kind: type[T]) -> T:
+        return self.store(manifest.stage).get(manifest.file(name), kind)
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        body = codec.to_tree(manifest)
+        document = {"format_version": FORMAT_VERSION, **body, "sha256": _digest(body)}
+        text = json.dumps(document, indent=1, allow_nan=False)
+        self._manifest_file(manifest.stage).write_bytes(text.encode())
+
+    def drop_manifest(self, stage: str) -> None:
+        self._manifest_file(stage).remove()
+
+    def manifest(self, stage: str) -> Manifest | None:
+        """The stage's manifest, or None if the stage has not finished."""
+        file = self._manifest_file(stage)
+        remedy = f"Clear the {stage} task and those after it, or run the job again."
+        try:
+            body = json.loads(file.read_bytes())
+            version = body.pop("format_version")
+            if version > FORMAT_VERSION:
+                raise ArtifactError(
+                    f"{file} has format version {version}, and this release reads up to "
+                    f"{FORMAT_VERSION}. Upgrade pcaqs-airflow."
+                )
+            if body.pop("sha256") != _digest(body):
+                raise ValueError("checksum mismatch")
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise ArtifactError(f"{file} is damaged. {remedy}") from None
+        manifest = codec.from_tree(Manifest, body)
+        if (manifest.run, manifest.stage) != (self.name, stage):
+            raise ArtifactError(f"{file} belongs to {manifest.run}/{manifest.stage}. {remedy}")
+        return manifest
+
+    def _manifest_file(self, stage: str) -> Location:
+        return self.location / stage / MANIFEST
+
+
+def _digest(tree: object) -> str:
+    return hashlib.sha256(json.dumps(tree, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,123 @@
+"""What a workdir's runs did, as their manifests tell it."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from pcaqs_airflow.config import STAGES
+from pcaqs_airflow.errors import ArtifactError
+from pcaqs_airflow.runs.folder import PUBLISHED, Manifest, Marker, RunFolder
+from pcaqs_airflow.storage import Location
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    """`manifests` has the stages that finished and whose results still hold."""
+
+    folder: RunFolder
+    marker: Marker
+    manifests: dict[str, Manifest]
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Run | None:
+        marker = folder.marker()
+        if marker is None:
+            return None
+        manifests, upstream = {}, None
+        for stage in STAGES:
+            try:
+                manifest = folder.manifest(stage)
+            except ArtifactError as error:
+                log.warning("%s", error)
+                break
+            if manifest is None or manifest.upstream != upstream:
+                break
+            manifests[stage], upstream = manifest, manifest.fingerprint
+        return cls(folder, marker, manifests)
+
+    @property
+    def job(self) -> str:
+        return self.folder.name.partition("/")[0]
+
+    @property
+    def id(self) -> str:
+        return self.folder.name.partition("/")[2]
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {k: v for manifest in self.manifests.values() for k, v in manifest.facts.items()}
+
+    @property
+    def touched_at(self) -> datetime:
+        return datetime.fromisoformat(self.marker.touched_at)
+
+    @property
+    def as_of(self) -> datetime:
+        """Until a stage has finished, only the time of its last attempt is known."""
+        given = self.manifests[STAGES[0]].options.get("as_of") if self.manifests else None
+        return datetime.fromisoformat(self.facts.get("as_of") or given or self.marker.touched_at)
+
+    @property
+    def status(self) -> str:
+        """published, superseded, refused, failed, or unfinished (running, or killed)."""
+        facts = self.facts
+        if "published" in facts:
+            return "published" if facts["published"] else "superseded"
+        if facts.get("passed") is False:
+            return "refused"
+        return "failed" if self.marker.failed else "unfinished"
+
+    def summary(self) -> dict[str, Any]:
+        shown = ("passed", "rows", "source_rows", "metrics", "reasons", "destination", "report")
+        return {
+            "job": self.job,
+            "run": self.id,
+            "status": self.status,
+            "as_of": self.as_of.isoformat(),
+            **{name: self.facts.get(name) for name in shown},
+        }
+
+
+def list_runs(workdir: Location, job: str | None = None) -> list[Run]:
+    """Every run, or every run of one job, newest first."""
+    names = (
+        f"{folder}/{run}"
+        for folder in ([job] if job else _folders(workdir))
+        for run in _folders(workdir / folder)
+    )
+    runs = [run for name in names if (run := Run.read(RunFolder(workdir, name)))]
+    return sorted(runs, key=lambda run: (run.as_of, run.touched_at), reverse=True)
+
+
+def last_publication(workdir: Location, job: str) -> dict[str, str]:
+    """The `run` and `destination` of the job's latest publication or rollback, if it has one."""
+    try:
+        note = json.loads((workdir / job / PUBLISHED).read_bytes())
+        return {"run": note["run"], "destination": note["destination"]}
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return {}
+
+
+def run_last_published_to(workdir: Location, destination: str) -> str | None:
+    """By the jobs' notes, for when the destination is gone. None unless one job names it."""
+    notes = (last_publication(workdir, job) for job in _folders(workdir))
+    runs = [note["run"] for note in notes if note.get("destination") == destination]
+    return runs[0] if len(runs) == 1 else None
+
+
+def _folders(parent: Location) -> Iterator[str]:
+    parent.fs.invalidate_cache()
+    try:
+        entries = parent.fs.ls(parent.path, detail=True)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for entry in entries:
+        if entry["type"] == "directory" and not entry.get("islink"):
+            yield parent.at(entry["name"].rstrip("/")).name

@@ -1,1 +1,0 @@
-"""Filtering any other source, and copying it as Parquet."""

@@ -1,0 +1,358 @@
+import gzip
+import json
+from datetime import UTC, date, datetime
+
+import duckdb
+import pytest
+
+from pcaqs_airflow.errors import SettingsError, SourceError
+from pcaqs_airflow.io.parquet.files import conform
+from pcaqs_airflow.io.text import json_files
+from pcaqs_airflow.pipeline import Job, run_job
+from tests.io.support import CONNECTIONS, trips
+
+
+@pytest.fixture
+def read(bench, tmp_path):
+    def read(text, name="a.csv", **read_options):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return bench.read(tmp_path / name, read_options=read_options or None).to_pydict()
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (["1", "NA", " 3", "?"], [1, None, 3, None]),
+        (["-.5", "***", "1e3", "+2"], [-0.5, None, 1000.0, 2.0]),
+        (["9007199254740993", ""], [2**53 + 1, None]),
+        (["2,5", "1.234,75"], [2.5, 1234.75]),
+        (["1,234.5", "7"], [1234.5, 7.0]),
+        (["true", "False"], [True, False]),
+        (["2030-01-31", "NA"], [date(2030, 1, 31), None]),
+        (["2030-01-31T06:00:00+01:00"], [datetime(2030, 1, 31, 5, tzinfo=UTC)]),
+        (["NA", "EU"], None),
+        (["NA", "NA"], None),
+        (["yes", "no"], None),
+        (["123", "00123"], None),
+        (["0x1F", "12"], None),
+        (["+4930123456", "+4930123457"], None),
+        (["9007199254740993", "0.5"], None),
+        (["123456789012345678901234567890", "1"], None),
+        (["01/02/2030", "03/04/2030"], None),
+        (["01/02/2030", "13/4/2030", "NA"], [date(2030, 2, 1), date(2030, 4, 13), None]),
+        (["01/02/2030", "4/13/2030"], [date(2030, 1, 2), date(2030, 4, 13)]),
+        (["01.02.2030"], [date(2030, 2, 1)]),
+        (["2030/2/1"], [date(2030, 2, 1)]),
+        (["1-Feb-2030", "2 september 2030"], [date(2030, 2, 1), date(2030, 9, 2)]),
+        (["Feb 1, 2030"], [date(2030, 2, 1)]),
+        (
+            ["1/31/2030 12:05 AM", "1/31/2030 1:05:09 pm", "2/1/2030"],
+            [datetime(2030, 1, 31, 0, 5), datetime(2030, 1, 31, 13, 5, 9), datetime(2030, 2, 1)],
+        ),
+        (["31.02.2030"], None),
+        (["13/01/2030", "01/13/2030"], None),
+        (["31/01/30"], None),
+    ],
+)
+def test_a_column_is_typed_only_if_every_value_keeps_its_meaning(read, written, meant):
+    values = read("id;v\n" + "".join(f"{i};{v}\n" for i, v in enumerate(written)))["v"]
+    assert values == (meant or written)
+    assert type(values[0]) is type((meant or written)[0])
+
+
+def test_late_rows_can_change_a_type(read):
+    table = read("a,b,c,d\n" + "1,7,,x\n" * 40_000 + '1.5,007,3,"p,""q"""\n')
+    assert [column[0] for column in table.values()] == [1.0, "7", None, "x"]
+    assert [column[-1] for column in table.values()] == [1.5, "007", 3, 'p,"q"']
+
+
+@pytest.mark.parametrize(("late", "meant"), [("2", 2.0), ("NA", None), (2**53 + 1, str(2**53 + 1))])
+def test_late_values_among_measurements(read, late, meant):
+    assert read("n,x\n" + "1,0.123456\n" * 40_000 + f"1,{late}\n")["x"][-1] == meant
+
+
+def test_a_title_empty_rows_and_empty_columns_are_left_out(read, caplog):
+    assert read("Report\na;b;;\n1;2,5;;\n2;3,5;;\n;;;\n") == {"a": [1, 2], "b": [2.5, 3.5]}
+    assert "above the header" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "cause", "settled_by", "first_row"),
+    [
+        ("X1,X2\nage,pay\n1,2\n3,4\n", 'second header.*"skip": 1', {"skip": 1}, [1, 2]),
+        ("a;b\n1;1,234\n2;5,678\n", "decimal_separator", {"decimal_separator": ","}, [1, 1.234]),
+        ("a;b\n1.234;2,5\n5.678;1\n", "decimal_separator", {"decimal_separator": ","}, [1234, 2.5]),
+        ("a;b\n0.123456;2,5\n", "decimal_separator", {"decimal_separator": "."}, [0.123456, "2,5"]),
+        ("a,b,c\n1,2,3\n4,5\n6,7,8\n", "null_padding", {"null_padding": True}, [1, 2, 3]),
+        ("a,b\n1,caf\xe9\n".encode("latin-1"), "encoding", {"encoding": "latin-1"}, [1, "café"]),
+    ],
+)
+def test_an_ambiguous_file_names_the_option_that_settles_it(
+    read, text, cause, settled_by, first_row
+):
+    with pytest.raises(SourceError, match=cause):
+        read(text)
+    assert [column[0] for column in read(text, **settled_by).values()] == first_row
+
+
+def test_an_unknown_marker_is_reported(read, caplog):
+    text = "a,b\n" + "1,2\n" * 30 + "1,missing\n"
+    assert read(text)["b"][0] == "2"
+    assert "'missing' among its numbers" in caplog.text
+    assert read(text, nullstr="missing")["b"][-2:] == [2, None]
+    assert read(text, types={"a": "VARCHAR"})["a"][0] == "1"
+
+
+def test_an_error_does_not_quote_the_row(read):
+    with pytest.raises(SourceError, match="Line: 30002") as raised:
+        read("a,b\n" + "1,x\n" * 30_000 + "1,private,3\n")
+    assert "private" not in str(raised.value)
+
+
+def test_options_that_drop_rows_are_refused(read):
+    with pytest.raises(SettingsError, match="ignore_errors"):
+        read("a\n1\n", ignore_errors=True)
+
+
+def test_a_folder_of_drifting_files_on_s3(bench, s3):
+    s3.fs.pipe(f"{s3.bucket}/t/n=1/a[1].tsv.gz", gzip.compress(b"a\tb\n1\tx\n2\ty\n"))
+    s3.fs.pipe(f"{s3.bucket}/t/n=2/b.csv", b"c,a\nz,3.5\n")
+    s3.fs.pipe(f"{s3.bucket}/t/_SUCCESS", b"")
+    rows = bench.read(f"{s3.url}/t", exclude="b", where="a > :least", params={"least": 1})
+    assert rows.to_pydict() == {"a": [2, 3.5], "c": [None, "z"], "n": [1, 2]}
+
+
+def test_a_name_with_wildcards_is_that_file_alone(read):
+    read("x\n2\n", "ab.csv")
+    assert read("x\n1\n", "a*.csv") == {"x": [1]}
+
+
+def test_json_lines_keep_their_values(read):
+    first = {"n": 1, "s": "01-02-03", "zip": "123", "day": "2030-01-31", "o": {"d": "01-02-03"}}
+    last = {**first, "n": "NA", "late": [1.5], "id": 2**53 + 1}
+    table = read("\n".join(map(json.dumps, [{**first, "id": 0.5}, last])), "a.jsonl")
+    assert table == {
+        "n": [1, None],
+        "s": ["01-02-03"] * 2,
+        "zip": ["123"] * 2,
+        "day": [date(2030, 1, 31)] * 2,
+        "o": [{"d": "01-02-03"}] * 2,
+        "id": ["0.5", str(2**53 + 1)],
+        "late": [None, [1.5]],
+    }
+
+
+def test_json_keys_that_differ_only_in_case_are_refused(read):
+    assert read('{"a": 1, "a_1": 2}', "a.jsonl") == {"a": [1], "a_1": [2]}
+    with pytest.raises(SourceError, match="letter cases"):
+        read('{"a": 1, "A": 2}', "a.jsonl")
+
+
+@pytest.mark.parametrize("name", ["trips.csv.gz", "trips.jsonl"])
+def test_a_whole_run(bench, tmp_path, name):
+    with duckdb.connect() as connection:
+        connection.register("trips", trips()).execute("COPY trips TO ?", [str(tmp_path / name)])
+    options = {"source": tmp_path / name, "destination": tmp_path / "sample.parquet", "rows": 100}
+    run_job(Job.open({**options, "workdir": tmp_path / "work"}, "job/run", CONNECTIONS))
+    sample = bench.read(tmp_path / "sample.parquet")
+    assert len(sample) == 100
+    assert sample.equals(trips().take(sample["id"]))
+
+
+def test_broken_json_names_the_file(read):
+    with pytest.raises(SourceError, match=r"a\.jsonl"):
+        read('{"a": 1}\n{"a": \n', "a.jsonl")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Sales report,,\n,,\nid,name,fare\n1,Ann,2.5\n2,Bo b,3.5\n",
+        '"Sales; all";;\r\n\r\nid;name;fare\r\n1;Ann;2.5\r\n2;Bo b;3.5\r\n',
+        'id, name, fare\n1, Ann, 2.5\n2, "Bo b", 3.5\n\n',
+    ],
+)
+def test_padded_titles_and_spaces_after_commas_are_no_part_of_the_table(read, text):
+    assert read(text) == {"id": [1, 2], "name": ["Ann", "Bo b"], "fare": [2.5, 3.5]}
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz"])
+@pytest.mark.parametrize("rows", [2, 50_000])
+@pytest.mark.parametrize(
+    "rest", ["2,y\r\n3,z\n", "2,y\r3,z", "   \n2,y\n \t\n3,z\n  ", '2,"y"\r\n \r\n3,"z"\r\n']
+)
+def test_mixed_line_ends_and_lines_of_spaces_change_nothing(read, name, rows, rest):
+    text = ("n,s\n" + "1,x\n" * rows + rest).encode()
+    table = read(gzip.compress(text) if name.endswith("gz") else text, name)
+    assert table == {"n": [1] * rows + [2, 3], "s": ["x"] * rows + ["y", "z"]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "latin-1"])
+def test_tidying_leaves_values_alone(read, encoding):
+    text = 'n,s\r\n1,5" é\n2,"a ""b""\r\n  \r\nc"\r\n  \n3,""\n4,\n'.encode(encoding)
+    assert read(text, encoding=encoding)["s"] == ['5" é', 'a "b"\r\n  \r\nc', "", None]
+
+
+def test_utf_16_needs_no_byte_order_mark(read):
+    assert read("a,b\n1,é\n".encode("utf-16-le"), encoding="utf-16") == {"a": [1], "b": ["é"]}
+
+
+@pytest.mark.parametrize("option", [{"skip_footer": -1}, {"skip_footer": "1"}, {"encoding": "x"}])
+def test_a_bad_value_names_its_option(read, option):
+    with pytest.raises(SettingsError, match=next(iter(option))):
+        read("a\n1\n", **option)
+
+
+def test_an_untidy_file_is_still_read_strictly(read):
+    with pytest.raises(SourceError, match=r"a\.csv.*Line: 30003"):
+        read("a,b\r\n \n" + "1,x\n" * 30_000 + "1,x,lost\n")
+
+
+def test_rows_are_never_taken_for_a_title(read):
+    rows = "name,city\nAnn,Rome\n{}\nBo,Oslo\nCy,Bern\nDi,Riga\n"
+    assert read(rows.format("  "))["name"] == ["Ann", "Bo", "Cy", "Di"]
+    with pytest.raises(SourceError, match="null_padding"):
+        read(rows.format("Eve"))
+    assert read(rows.format("Eve\n  "), null_padding=True)["name"][:3] == ["Ann", "Eve", "Bo"]
+
+
+@pytest.mark.parametrize("last", ["Total,,6", ",Grand total:,6\n,,\n", "Exported today,,"])
+def test_a_closing_total_or_note_must_be_settled(read, last):
+    text = f"id,name,fare\n1,Ann,1\n2,Bo,2\n3,Cy,3\n{last}\n"
+    with pytest.raises(SourceError, match=r"total or a note.*skip_footer"):
+        read(text)
+    assert read(text, skip_footer=1) == read(text.replace(last, ""))
+    assert len(read(text, skip_footer=0)["id"]) == 4
+
+
+SALES = "shop,day,amount,units\n" + "".join(f"s{i},Mon,{i}.5,{i % 7}\n" for i in range(30))
+
+
+@pytest.mark.parametrize(
+    "footer",
+    ["Total,,450,85\n,,,\nSource: ERP,,,\n", "All,,450,85\n", ",,450,\n", "Source: ERP,,,\n"],
+)
+def test_the_error_counts_the_rows_of_a_footer(read, footer):
+    rows = len(footer.splitlines()) - footer.count("\n,,,\n")
+    with pytest.raises(SourceError, match=f'"skip_footer": {rows}}}. If'):
+        read(SALES + footer)
+    assert read(SALES + footer, skip_footer=rows) == read(SALES)
+
+
+@pytest.mark.parametrize("last", [",Mon,450,1", ",,3.5,", "s30,,,", "New shop,Tue,,"])
+def test_a_last_row_with_gaps_is_data(read, last):
+    assert len(read(f"{SALES}{last}\n")["shop"]) == 31
+
+
+def test_a_note_does_not_hide_the_total_above_it(read):
+    text = f"{SALES}s30,,1.5,\nTotal,,451.5,85\nSource: ERP,,,\n"
+    with pytest.raises(SourceError, match=r'"skip_footer": 2}\. If'):
+        read(text)
+
+
+def test_a_title_of_two_cells(read):
+    title = "Report:,Sales,,\nDate:,2030-01-01,,\n"
+    assert read(f"{title},,,\n{SALES}") == read(SALES)
+    with pytest.raises(SourceError, match='"skip": 2'):
+        read(title + SALES)
+
+
+def test_a_total_is_seen_in_an_excluded_column(bench, tmp_path):
+    (tmp_path / "a.csv").write_text("name,fare\nAnn,1\nBo,2\nTotal,3\n")
+    with pytest.raises(SourceError, match="skip_footer"):
+        bench.snapshot(tmp_path, exclude="name")
+
+
+def test_last_rows_that_are_data(read):
+    assert len(read("sex,n\nmen,1\nTotal,1\nmen,2\nTotal,2\n")["n"]) == 4
+    assert read("n,s\n1,a\n2,b\nNA,c\n")["n"] == [1, 2, None]
+
+
+def test_skip_footer_drops_notes_of_any_shape(read):
+    text = 'a,b\n1,x\n2,y\n\nSource: us\n"two\nlines",,,'
+    assert read(text, skip_footer=2) == {"a": [1, 2], "b": ["x", "y"]}
+
+
+@pytest.mark.parametrize("header", ["a,b,a", "a,b,A"])
+def test_repeated_names_are_not_renamed(read, header):
+    with pytest.raises(SourceError, match="several columns named"):
+        read(f"{header}\n1,2,3\n")
+    assert list(read(f"{header}\n1,2,3\n", header=True, names=["x", "y", "z"])) == ["x", "y", "z"]
+    assert list(read("a,b,a_1\n1,2,3\n")) == ["a", "b", "a_1"]
+
+
+def test_a_long_line_names_its_option(read):
+    text = "a,b\n1,x\n2," + "y" * 3_000_000 + "\n"
+    with pytest.raises(SourceError, match="max_line_size"):
+        read(text)
+    assert len(read(text, max_line_size=4_000_000)["b"][1]) == 3_000_000
+
+
+def test_long_lines_come_in_small_batches(read, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(
+        "pcaqs_airflow.io.text.extraction.conform",
+        lambda rows, *a: sizes.append(len(rows)) or conform(rows, *a),
+    )
+    assert len(read("n,s\n" + f"1,{'x' * 20_000}\n" * 4000)["n"]) == 4000
+    assert max(sizes) * 20_000 <= 2**26
+
+
+FIRST_LINES = '{"n": 1, "x": 0.5, "s": "a", "o": {"p": [1]}, "e": [], "z": null}\n' * 25_000
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+def test_uniform_json_is_not_surveyed(read, monkeypatch, name):
+    text = (FIRST_LINES + '{"x": 2, "e": ["q"], "z": "007"}').encode()
+    text = gzip.compress(text) if name.endswith("gz") else text
+    surveyed = read(text, name, types={"n": "BIGINT"})
+    monkeypatch.delattr(json_files, "surveyed")
+    monkeypatch.setattr(json_files, "_BATCH_BYTES", 100_000)
+    assert read(text, name) == surveyed
+
+
+@pytest.mark.parametrize(
+    ("key", "late", "meant"),
+    [
+        ("n", 1.5, 1.5),
+        ("n", True, "true"),
+        ("n", 2**64, str(2**64)),
+        ("x", "007", "007"),
+        ("x", 2**53 + 1, str(2**53 + 1)),
+        ("z", 3, 3),
+        ("o", {"p": [1.5], "q": 2}, {"p": [1.5], "q": 2}),
+        ("new", "a", "a"),
+    ],
+)
+def test_late_json_keys_and_types_are_kept(read, key, late, meant):
+    assert read(FIRST_LINES + json.dumps({key: late}), "a.jsonl")[key][-1] == meant
+
+
+def test_json_with_many_keys_or_rare_ones(read):
+    wide = {f"k{index}": index for index in range(300)}
+    assert read(json.dumps(wide), "a.jsonl") == {key: [value] for key, value in wide.items()}
+    rare = "\n".join(json.dumps({key: value}) for key, value in wide.items())
+    assert list(read(rare, "a.jsonl")) == list(wide)
+
+
+def test_a_nested_whole_number_is_never_rounded(read):
+    text = json.dumps({"o": {"wei": 10**24 + 1}})
+    with pytest.raises(SourceError, match=r"'o'.*may round"):
+        read(text, "a.jsonl")
+    assert json.loads(read(text, "a.jsonl", types={"o": "JSON"})["o"][0]) == {"wei": 10**24 + 1}
+
+
+def test_a_json_error_does_not_quote_the_row(read):
+    with pytest.raises(SourceError, match="duplicate key") as raised:
+        read('{"a": 1, "a": 2, "b": "private"}', "a.jsonl")
+    assert "private" not in str(raised.value)
+
+
+def test_json_and_untidy_csv_on_s3(bench, s3):
+    s3.fs.pipe(f"{s3.bucket}/a.jsonl.gz", gzip.compress(b'{"a": 1, "b": 2}\n'))
+    s3.fs.pipe(f"{s3.bucket}/a.jsonl", b'{"a": 1, "b": 2}\n')
+    s3.fs.pipe(f"{s3.bucket}/a.csv", b"a,b\r\n1,2\n")
+    for name in ("a.jsonl.gz", "a.jsonl", "a.csv"):
+        assert bench.read(f"{s3.url}/{name}").to_pydict() == {"a": [1], "b": [2]}
