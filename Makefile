@@ -9,6 +9,7 @@ test_venv := $(or $(VENV),.venv)
 lowest_venv := $(or $(VENV),.venv-lowest)
 installed = $(if $(VENV),,$(1)/.installed)
 pytest = bin/python -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+lowest_tests = tests/provider tests/pipeline/test_pipeline.py tests/io/test_every_system.py
 
 .PHONY: help demo check test test-lowest clean
 
@@ -27,16 +28,16 @@ check: $(call installed,$(test_venv)) ## Lint, and check the types and the layer
 test: check ## Check, then run every test
 	$(test_venv)/$(pytest)
 
-test-lowest: $(call installed,$(lowest_venv)) ## Run the provider's tests on the lowest Airflow
-	$(lowest_venv)/$(pytest) tests/provider
+test-lowest: $(call installed,$(lowest_venv)) ## Run the main job on the lowest Airflow and libraries
+	$(lowest_venv)/$(pytest) $(lowest_tests)
 
 clean: ## Remove the environments and the demo's files
 	rm -rf .venv .venv-demo .venv-lowest .demo .azurite
 
 .venv-demo/.installed: requirements = -e ".[demo]"
 .venv/.installed: requirements = -e ".[$(TEST_EXTRAS)]"
-.venv-lowest/.installed: requirements = -e ".[demo,duckdb,postgres,s3]" -r tests/provider/lowest-airflow.txt
-.venv-lowest/.installed: tests/provider/lowest-airflow.txt
+.venv-lowest/.installed: requirements = -e ".[demo,delta,duckdb,iceberg,postgres,s3]" -r .ci/lowest.txt
+.venv-lowest/.installed: .ci/lowest.txt
 
 .venv/.installed .venv-demo/.installed .venv-lowest/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
