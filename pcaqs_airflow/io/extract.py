@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -15,7 +16,7 @@ from pcaqs_airflow.config import Settings
 from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.io.parquet.footers import snapshot_files, variable_bytes_per_row
-from pcaqs_airflow.io.snapshot import SnapshotTable
+from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable
 from pcaqs_airflow.io.table import as_row_groups, chunk_rows
 from pcaqs_airflow.storage import Location
 
@@ -26,9 +27,17 @@ _MOST_GROUP_BYTES = 96 * 2**20
 
 
 def write_extract(
-    pieces: Iterable[Rows], schema: pa.Schema, folder: Location, engine: Engine, version: str
+    pieces: Iterable[Rows],
+    schema: pa.Schema,
+    folder: Location,
+    engine: Engine,
+    version: str,
+    *,
+    after: Snapshot | None = None,
+    watermark: str | None = None,
 ) -> SnapshotTable:
-    """Stream `pieces` into `folder`, and pin them. `schema` serves if there is no row."""
+    """Stream `pieces` into `folder`, behind the pieces of `after`, which are carried along."""
+    schema = after.schema if after else schema
     folder.remove()
     # Pieces are fetched on this thread, which drivers insist on, while another one writes.
     with _Files(folder) as files, ThreadPoolExecutor(1, "pcaqs-extract") as writer:
@@ -39,7 +48,10 @@ def write_extract(
             writing = writer.submit(files.write, group)
         (writing or writer.submit(files.write, pa.Table.from_batches([], schema))).result()
     table = snapshot_files(folder, folder.files(), Settings(), engine)
-    return SnapshotTable(replace(table.snapshot, version=version, extracted=True), folder)
+    held = [replace(piece, carried=True) for piece in (after.pieces if after else [])]
+    held += [replace(piece, id=uuid.uuid4().hex) for piece in table.pieces]
+    snapshot = replace(table.snapshot, files=held, version=version, watermark=watermark)
+    return SnapshotTable(replace(snapshot, extracted=True), folder)
 
 
 def _row_groups(pieces: Iterable[Rows]) -> Iterator[pa.Table]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import pyarrow as pa
 
@@ -41,3 +41,22 @@ def leaf_values(values: pa.Array) -> Iterator[pa.Array]:
 def usual_field(field: pa.Field) -> pa.Field:
     """The field without a reader's choice of layout, such as large strings."""
     return pa.field(field.name, retyped(field.type, lambda kind: kind), field.nullable)
+
+
+def conform(
+    batch: pa.RecordBatch | pa.Table, schema: pa.Schema, partition: Mapping[str, str | None]
+) -> pa.Table:
+    """Give a file's rows the table's columns and types."""
+    if batch.schema.equals(schema):
+        batches = batch.to_batches() if isinstance(batch, pa.Table) else [batch]
+        return pa.Table.from_batches(batches, schema)
+    held = dict(zip(batch.schema.names, batch.columns, strict=True))
+
+    def values(column: pa.Field) -> pa.Array:
+        if column.name in held and not pa.types.is_null(held[column.name].type):
+            return held[column.name].cast(column.type)
+        if (text := partition.get(column.name)) is None:
+            return pa.nulls(len(batch), column.type)
+        return pa.repeat(pa.scalar(text).cast(column.type), len(batch))
+
+    return pa.Table.from_arrays([values(column) for column in schema], schema=schema)

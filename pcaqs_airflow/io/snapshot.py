@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import pyarrow as pa
 
 from pcaqs_airflow.io.parquet.files import FILES_FETCHED_TOGETHER, FileReader, SnapshotFile, Span
 from pcaqs_airflow.io.table import Chunk, even_sizes, regroup
-from pcaqs_airflow.storage import Location
+from pcaqs_airflow.storage import Connections, Location, locate
+
+Piece = SnapshotFile
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,22 @@ class Snapshot:
     version: str
     extracted: bool = False
     int96_unit: str = "ns"
+    watermark: str | None = None
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns that the job publishes."""
+        return pa.ipc.read_schema(pa.py_buffer(self.serialized_schema))
+
+    @property
+    def pieces(self) -> list[Piece]:
+        """The pieces that have rows, in table order."""
+        return [file for file in self.files if file.rows]
+
+
+def open_snapshot(snapshot: Snapshot, connections: Connections) -> SnapshotTable:
+    """Open a stored snapshot again, with credentials from `connections`."""
+    return SnapshotTable(snapshot, locate(snapshot.root, connections))
 
 
 @dataclass(frozen=True)
@@ -41,7 +59,18 @@ class SnapshotTable:
 
     @cached_property
     def schema(self) -> pa.Schema:
-        return pa.ipc.read_schema(pa.py_buffer(self.snapshot.serialized_schema))
+        return self.snapshot.schema
+
+    @property
+    def pieces(self) -> list[Piece]:
+        """The pieces that have rows, in table order."""
+        return self.snapshot.pieces
+
+    def subset(self, ids: Iterable[str]) -> SnapshotTable:
+        """A table of only the pieces `ids`, in table order and with the same schema."""
+        wanted = set(ids)
+        files = [file for file in self.snapshot.files if file.id in wanted]
+        return replace(self, snapshot=replace(self.snapshot, files=files))
 
     @cached_property
     def chunk_sizes(self) -> Sequence[int]:
@@ -92,6 +121,8 @@ class ParquetShard:
         return len(self.sizes)
 
     def __iter__(self) -> Iterator[Chunk]:
+        if any(file.carried for file, _ in self.spans):
+            raise ValueError("A carried piece cannot be read. Take a snapshot without `previous`.")
         pieces = self.reader.read(self.spans, self.schema, self.sizes[0])
         start = self.start
         for index, data in enumerate(regroup(pieces, self.sizes), start=self.first_index):

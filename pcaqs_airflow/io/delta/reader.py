@@ -15,7 +15,7 @@ from pcaqs_airflow.io.delta.connection import IN_ORDER, DeltaFolder
 from pcaqs_airflow.io.filters.bounds import Bound
 from pcaqs_airflow.io.filters.scan import Scan
 from pcaqs_airflow.io.parquet.files import conform
-from pcaqs_airflow.io.snapshot import SnapshotTable
+from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable
 from pcaqs_airflow.io.sql import statements as sql
 from pcaqs_airflow.storage import Connections, Location
 
@@ -33,7 +33,9 @@ class DeltaSource:
     def covers(self, place: object) -> bool:
         return isinstance(place, Location) and self.folder.location.contains(place)
 
-    def snapshot(self, extract: Location, engine: Engine) -> SnapshotTable:
+    def snapshot(
+        self, folder: Location, engine: Engine, previous: Snapshot | None = None
+    ) -> SnapshotTable:
         with self.folder.errors_as(SourceError, "read"):
             version = self.folder.address.whole_number("version")
             table = self.folder.load(version)
@@ -48,7 +50,7 @@ class DeltaSource:
             predicate = " AND ".join(map(_condition, scan.bounds(schema))) or None
             batches = table.scan(scan.names, predicate, session_config=IN_ORDER)
             pieces = (conform(b, schema, {}) for b in pa.RecordBatchReader.from_stream(batches))
-            return scan.extract(pieces, schema, extract, engine, f"Delta version {table.version()}")
+            return scan.extract(pieces, schema, folder, engine, f"Delta version {table.version()}")
 
 
 def _condition(bound: Bound) -> str:

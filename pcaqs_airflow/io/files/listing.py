@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from pcaqs_airflow.errors import SettingsError, SourceError
+from pcaqs_airflow.io.files.data_file import DataFile
+from pcaqs_airflow.io.files.partitions import partition_of
 from pcaqs_airflow.io.files.table_formats import refuse_table_formats
-from pcaqs_airflow.storage import Location
+from pcaqs_airflow.storage import Location, version_of
 
 log = logging.getLogger(__name__)
 
@@ -120,6 +122,14 @@ class FileSet:
                 wanted = _matches(self.pattern, self._names(child), or_below=True)
                 if wanted and not self._is_hidden(name):
                     yield from self._walk(child, links, (*above, info["ino"]))
+
+
+def listed(root: Location, files: Files) -> list[DataFile]:
+    """The files with their versions, and the partition values that their folders name."""
+    return [
+        DataFile(path, info["size"], version_of(info), partition_of(root, path))
+        for path, info in files.items()
+    ]
 
 
 def _exists(location: Location) -> bool:

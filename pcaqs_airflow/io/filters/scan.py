@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -12,8 +12,9 @@ from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.io.address import optional_import
 from pcaqs_airflow.io.columns import chosen_columns
 from pcaqs_airflow.io.extract import Rows, write_extract
+from pcaqs_airflow.io.files.data_file import DataFile, describe
 from pcaqs_airflow.io.filters.bounds import Bound
-from pcaqs_airflow.io.snapshot import SnapshotTable
+from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable
 from pcaqs_airflow.storage import Location
 
 if TYPE_CHECKING:
@@ -35,6 +36,19 @@ class Scan:
 
     def bounds(self, schema: pa.Schema) -> list[Bound]:
         return self._filter.bounds(schema) if self._filter else []
+
+    def extract_files(
+        self,
+        files: Sequence[DataFile],
+        read: Callable[[DataFile], Iterable[Rows]],
+        schema: pa.Schema,
+        folder: Location,
+        engine: Engine,
+        previous: Snapshot | None = None,
+    ) -> SnapshotTable:
+        """Copy the matching rows of text files. `read` gives a file's rows as `schema`."""
+        batches = (batch for file in files for batch in read(file))
+        return self.extract(batches, schema, folder, engine, describe(files))
 
     def extract(
         self,

@@ -20,7 +20,7 @@ from pcaqs_airflow.io.filters.scan import Scan
 from pcaqs_airflow.io.iceberg.connection import IcebergTable
 from pcaqs_airflow.io.parquet.files import conform
 from pcaqs_airflow.io.retyping import usual_field
-from pcaqs_airflow.io.snapshot import SnapshotTable
+from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable
 from pcaqs_airflow.storage import Connections, Location
 
 _COMPARISONS: dict[str, Any] = {
@@ -50,7 +50,9 @@ class IcebergSource:
             return place.at(place.fs._strip_protocol(table.location())).contains(place)
         return False
 
-    def snapshot(self, extract: Location, engine: Engine) -> SnapshotTable:
+    def snapshot(
+        self, folder: Location, engine: Engine, previous: Snapshot | None = None
+    ) -> SnapshotTable:
         with self.table.catalog(SourceError, "read") as catalog:
             table = self.table.load(catalog)
             if table is None:
@@ -68,7 +70,7 @@ class IcebergSource:
             snapshot = rows.snapshot()
             version = f"Iceberg snapshot {snapshot.snapshot_id if snapshot else 'none'}"
             pieces = (conform(batch, schema, {}) for batch in _batches(rows))
-            return scan.extract(pieces, schema, extract, engine, version)
+            return scan.extract(pieces, schema, folder, engine, version)
 
 
 def _batches(rows: DataScan) -> Iterator[pa.RecordBatch]:

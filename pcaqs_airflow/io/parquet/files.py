@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pcaqs_airflow.errors import SourceError
+from pcaqs_airflow.io.retyping import conform as conform
 from pcaqs_airflow.storage import Location, version_of
 
 FILES_FETCHED_TOGETHER = 32
@@ -51,6 +52,12 @@ class SnapshotFile:
     row_groups: list[int]
     partition: dict[str, str | None] = field(default_factory=dict)
     numbering: Numbering | None = None
+    id: str = ""
+    carried: bool = False
+
+    @property
+    def rows(self) -> int:
+        return sum(self.row_groups)
 
     @property
     def filled_groups(self) -> list[int]:
@@ -213,22 +220,3 @@ def leaf_indices(parquet: pq.ParquetFile, names: Sequence[str]) -> list[int]:
     """Column indices by whole name. Arrow's own lookup reads a dot as nesting."""
     wanted = set(names)
     return [index for index, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
-
-
-def conform(
-    batch: pa.RecordBatch | pa.Table, schema: pa.Schema, partition: Mapping[str, str | None]
-) -> pa.Table:
-    """Give a file's rows the table's columns and types."""
-    if batch.schema.equals(schema):
-        batches = batch.to_batches() if isinstance(batch, pa.Table) else [batch]
-        return pa.Table.from_batches(batches, schema)
-    held = dict(zip(batch.schema.names, batch.columns, strict=True))
-
-    def values(column: pa.Field) -> pa.Array:
-        if column.name in held and not pa.types.is_null(held[column.name].type):
-            return held[column.name].cast(column.type)
-        if (text := partition.get(column.name)) is None:
-            return pa.nulls(len(batch), column.type)
-        return pa.repeat(pa.scalar(text).cast(column.type), len(batch))
-
-    return pa.Table.from_arrays([values(column) for column in schema], schema=schema)

@@ -13,6 +13,7 @@ from pcaqs_airflow.config import Settings
 from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.io.columns import chosen_columns
+from pcaqs_airflow.io.files.data_file import digest
 from pcaqs_airflow.io.files.listing import Files
 from pcaqs_airflow.io.files.partitions import partition_fields, partition_of
 from pcaqs_airflow.io.parquet import int96, logical_types, unifying
@@ -129,7 +130,9 @@ class Footers:
         fields += unifying.unify(self.schemas, [name for name in names if name in stored])
         by_name = {field.name: field for field in fields}
         schema = unifying.with_metadata(
-            [by_name[name] for name in names], self.footers[0].schema, settings.weighted
+            [by_name[name] for name in names],
+            self.footers[0].schema,
+            getattr(settings, "weighted", False),
         )
         if len(self.schemas) > 1:
             self._check_widening(schema, FileReader(self.root, int96_unit=unit))
@@ -192,7 +195,12 @@ def _read_footers(root: Location, int96_unit: str, files: list[SnapshotFile]) ->
             ]
             schema, lost = logical_types.restored(held)
             schema, numbering = with_range_index(schema, held.metadata.num_rows)
-            pinned = replace(file, row_groups=[g.num_rows for g in groups], numbering=numbering)
+            pinned = replace(
+                file,
+                row_groups=[g.num_rows for g in groups],
+                numbering=numbering,
+                id=digest(file.path, file.size, file.version),
+            )
             heaviest = max(weights, default=(0, 0))
             footers.append(_Footer(pinned, schema, heaviest, int96.columns_of(held), lost))
     return footers
