@@ -166,9 +166,8 @@ def test_prune_spares_the_published_run_runs_in_progress_and_other_files(week):
 
 def test_prune_asks_the_destination_when_the_workdirs_note_lags(week):
     week.run(1)
-    note = (week.workdir / "job/published.json").read_bytes()
     week.run(2)
-    (week.workdir / "job/published.json").write_bytes(note)
+    next(week.workdir.glob("job/publications/*day2.json")).unlink()
     week.command("prune", "--keep", 0)
     assert "day2" in week.runs()
 

@@ -6,16 +6,17 @@ import pyarrow.parquet as pq
 import pytest
 
 from pcaqs_airflow.config import STAGES, Settings
+from pcaqs_airflow.errors import ArtifactError
 from pcaqs_airflow.pipeline import Job, run_job, run_stage
-from pcaqs_airflow.runs.folder import FORMAT_VERSION
-from pcaqs_airflow.runs.history import last_publication, list_runs
+from pcaqs_airflow.runs.history import list_runs
+from pcaqs_airflow.runs.publications import last_publication
 from pcaqs_airflow.runs.rollback import rollback
 from pcaqs_airflow.storage import locate
 from tests.faults.targets import S3Connections
 from tests.fixtures.stored_run import BUCKET, FOLDER, OPTIONS, RUN, restore
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="format {}".format)
+@pytest.fixture(params=[1], ids="format {}".format)
 def connections(request, s3_endpoint):
     connections = S3Connections(s3_endpoint)
     fs = connections.filesystem()
@@ -41,15 +42,12 @@ def test_history_lists_it_and_its_files_are_intact(connections):
             run.folder.store(stage).verified(stored)
 
 
-@pytest.mark.parametrize("first", STAGES[1:])
-def test_later_stages_run_on_it(connections, first):
+def test_an_older_run_cannot_be_continued(connections):
     """As when the package is upgraded between two tasks."""
-    for place in range(STAGES.index(first), len(STAGES)):
-        job = Job.open({"workdir": OPTIONS["workdir"]}, RUN, connections, after=STAGES[place - 1])
-        result = run_stage(job, STAGES[place])
-    sample = rows_at("destination", connections)
-    assert result["published"] and len(sample) == 50
-    assert sample.equals(rows_at("source", connections).take(sample["id"]))
+    job = Job.open({"workdir": OPTIONS["workdir"]}, RUN, connections, after="assign_strata")
+    with pytest.raises(ArtifactError, match=r"cannot continue it\. Clear the fit_pca task"):
+        run_stage(job, "sample")
+    assert list_runs(job.run.workdir)[0].status == "published"
 
 
 def test_it_is_the_next_runs_baseline_and_can_be_restored(connections):

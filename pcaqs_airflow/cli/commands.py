@@ -101,7 +101,8 @@ def demo(folder: Path, as_json: bool, quiet: bool) -> None:
 def history(folder: str | None, as_json: bool, quiet: bool, **given: Any) -> None:
     """List a workdir's runs, newest first, with verdicts and figures."""
     with session(as_json, quiet):
-        from pcaqs_airflow.runs.history import last_publication, list_runs
+        from pcaqs_airflow.runs.history import list_runs
+        from pcaqs_airflow.runs.publications import last_publication
 
         workdir = _workdir(folder, given)
         runs = list_runs(workdir)

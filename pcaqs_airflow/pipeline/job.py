@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
+from itertools import islice
 from typing import Any, TypeVar
 
 from pcaqs_airflow import __version__
@@ -17,8 +18,10 @@ from pcaqs_airflow.engines import Engine, Progress, open_engine
 from pcaqs_airflow.errors import ArtifactError, SettingsError
 from pcaqs_airflow.io.registry import open_sink
 from pcaqs_airflow.io.sink import PublicationMarker, Sink
-from pcaqs_airflow.redaction import redact
-from pcaqs_airflow.runs.folder import Manifest, RunFolder, folder_name
+from pcaqs_airflow.runs.folder import FORMAT_VERSION, Manifest, RunFolder
+from pcaqs_airflow.runs.history import Run
+from pcaqs_airflow.runs.identity import Definition, find_job, named_job
+from pcaqs_airflow.runs.publications import published_runs
 from pcaqs_airflow.storage import Connections, locate
 from pcaqs_airflow.storage.artifacts import ArtifactRef, ArtifactStore
 
@@ -31,6 +34,7 @@ class Job:
     run: RunFolder
     connections: Connections
     engine: Engine
+    definition: str | None = None
 
     @classmethod
     def of(
@@ -58,7 +62,8 @@ class Job:
         workdir = Settings.parse({"workdir": options.get("workdir")}).require("workdir")
         run = RunFolder(locate(workdir, connections), run_name)
         recorded = manifest.options if after and (manifest := run.manifest(after)) else {}
-        inherited = {name: value for name, value in recorded.items() if value != HIDDEN}
+        # An earlier release may have recorded an option that no longer exists.
+        inherited = {n: value for n, value in recorded.items() if value != HIDDEN and n in OPTIONS}
         settings = Settings.parse({**inherited, **options})
         return cls(settings, run, connections, open_engine(settings, connections, progress))
 
@@ -66,12 +71,20 @@ class Job:
     def standalone(
         cls, settings: Settings, connections: Connections, progress: Progress | None = None
     ) -> Job:
-        """A new run outside Airflow. Runs with the same destination are one job."""
-        now, place = datetime.now(UTC), redact(str(open_sink(settings, connections).place))
-        job = folder_name(place, label=place.partition("?")[0].rpartition("/")[2])
-        name = f"{job}/{now:%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:6]}"
-        workdir, as_of = settings.workdir or default_workdir(), settings.as_of or now
-        return cls.of(replace(settings, workdir=workdir, as_of=as_of), name, connections, progress)
+        """A new run outside Airflow. `runs.identity` says which job it belongs to."""
+        now = datetime.now(UTC)
+        settings = replace(
+            settings, workdir=settings.workdir or default_workdir(), as_of=settings.as_of or now
+        )
+        if settings.job:
+            folder, definition = named_job(settings.job), None
+        else:
+            definition = Definition.of(settings, settings)
+            workdir = locate(settings.require("workdir"), connections)
+            folder = find_job(workdir, open_sink(settings, connections), definition)
+        name = f"{folder}/{now:%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:6]}"
+        job = cls.of(settings, name, connections, progress)
+        return replace(job, definition=definition.digest if definition else None)
 
     @property
     def reference(self) -> dict[str, Any]:
@@ -88,36 +101,57 @@ class Job:
         return existing.marker if existing else None
 
     def published_run(self) -> RunFolder | None:
-        marker = self.published_marker()
-        return RunFolder(self.run.workdir, marker.run) if marker else None
+        """The run whose sample this run follows, if there is one."""
+        return next((run.folder for run in self.published_runs()), None)
+
+    def published_runs(self) -> Iterator[Run]:
+        """The job's published runs, newest first. Each is read only when it is asked for.
+
+        The run whose sample the destination holds comes first, unless each run replaces only its
+        own partitions. A run that is published already and is being repeated finds itself here.
+        """
+        marker = self.published_marker() if self.settings.replace == "table" else None
+        return published_runs(self.run.workdir, self.run.job, start=marker.run if marker else None)
 
     def begin(self, stage: str) -> StageAttempt:
         """Check that every earlier stage has finished and still holds, then start `stage`."""
-        earlier: dict[str, Manifest] = {}
-        upstream = None
-        for name in STAGES[: STAGES.index(stage)]:
-            earlier[name] = self._finished(name, upstream, needed_by=stage)
-            upstream = earlier[name].fingerprint
+        needed = STAGES[: STAGES.index(stage)]
+        earlier = {m.stage: m for m in islice(self.run.finished_stages(), len(needed))}
+        for name in needed:
+            if name not in earlier:
+                raise self._unusable(name, needed_by=stage)
+            self._check_still_holds(earlier[name])
         self.run.mark_running()
         self.run.drop_manifest(stage)
+        upstream = earlier[needed[-1]].fingerprint if needed else None
         return StageAttempt(self, stage, earlier, upstream)
 
-    def _finished(self, stage: str, upstream: str | None, needed_by: str) -> Manifest:
-        manifest = self.run.manifest(stage)
-        if manifest is None:
-            raise ArtifactError(
-                f"{needed_by} needs the result of {stage}, which {self.run.location} lacks. "
-                f"Run {stage} first, and check that every task sees the same workdir."
+    def _unusable(self, stage: str, needed_by: str) -> ArtifactError:
+        if self.run.manifest(stage):
+            return ArtifactError(
+                f"The result of {stage} is void: its input was made anew. "
+                f"Clear the {stage} task and those after it."
             )
-        remedy = f"Clear the {stage} task and those after it."
-        if manifest.upstream != upstream:
-            raise ArtifactError(f"The result of {stage} is void: its input was made anew. {remedy}")
-        now = self.settings.public()
+        return ArtifactError(
+            f"{needed_by} needs the result of {stage}, which {self.run.location} lacks. "
+            f"Run {stage} first, and check that every task sees the same workdir."
+        )
+
+    def _check_still_holds(self, manifest: Manifest) -> None:
+        stage, now = manifest.stage, self.settings.public()
+        if manifest.format_version < FORMAT_VERSION:
+            raise ArtifactError(
+                f"pcaqs-airflow {manifest.product_version} began the run {self.run.location}, and "
+                f"this release cannot continue it. Clear the {STAGES[0]} task and those after it, "
+                "or run the job again. The published sample is untouched."
+            )
         for name, option in OPTIONS.items():
             changed = now.get(name) != manifest.options.get(name)
             if changed and option.stage == stage and not option.private:
-                raise SettingsError(f"{name} has changed since {stage} ran with it. {remedy}")
-        return manifest
+                raise SettingsError(
+                    f"{name} has changed since {stage} ran with it. "
+                    f"Clear the {stage} task and those after it."
+                )
 
 
 @dataclass(frozen=True)
@@ -150,6 +184,7 @@ class StageAttempt:
                 finished_at=datetime.now(UTC).isoformat(),
                 seconds=round(time.monotonic() - self.started, 3),
                 product_version=__version__,
+                definition=self.job.definition,
             )
         )
         return {**self.job.reference, "stage": self.stage, **facts}

@@ -5,19 +5,20 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
+from pcaqs_airflow.config import STAGES
 from pcaqs_airflow.errors import ArtifactError
 from pcaqs_airflow.storage import Location, codec
 from pcaqs_airflow.storage.artifacts import ArtifactRef, ArtifactStore
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
-PUBLISHED = "published.json"
 MARKER = "pcaqs-run.json"
 
 
@@ -36,6 +37,7 @@ class Manifest:
         upstream: The fingerprint of the previous stage's manifest.
         options: The job's public options when the stage ran.
         facts: The stage's small results.
+        definition: For a job that has no name, a hash of its source and sampling options.
     """
 
     run: str
@@ -47,6 +49,8 @@ class Manifest:
     finished_at: str
     seconds: float
     product_version: str
+    definition: str | None = None
+    format_version: int = FORMAT_VERSION
 
     @property
     def fingerprint(self) -> str:
@@ -75,6 +79,11 @@ class RunFolder:
     def location(self) -> Location:
         return self.workdir / self.name
 
+    @property
+    def job(self) -> str:
+        """The name of the job's folder."""
+        return self.name.partition("/")[0]
+
     def store(self, stage: str) -> ArtifactStore:
         return ArtifactStore(self.location / stage)
 
@@ -96,10 +105,9 @@ class RunFolder:
         return marker if marker.run == self.name else None
 
     def record_publication(self, destination: str) -> None:
-        """Note the job's latest publication, for those who cannot ask the destination."""
-        job = self.name.partition("/")[0]
-        note = {"run": self.name, "destination": destination}
-        (self.workdir / job / PUBLISHED).write_bytes(json.dumps(note).encode())
+        from pcaqs_airflow.runs.publications import record_publication
+
+        record_publication(self, destination)
 
     def _mark(self, failed: bool) -> None:
         marker = Marker(self.name, datetime.now(UTC).isoformat(), failed)
@@ -110,7 +118,8 @@ class RunFolder:
 
     def write_manifest(self, manifest: Manifest) -> None:
         body = codec.to_tree(manifest)
-        document = {"format_version": FORMAT_VERSION, **body, "sha256": _digest(body)}
+        version = body.pop("format_version")
+        document = {"format_version": version, **body, "sha256": _digest(body)}
         text = json.dumps(document, indent=1, allow_nan=False)
         self._manifest_file(manifest.stage).write_bytes(text.encode())
 
@@ -135,10 +144,20 @@ class RunFolder:
             return None
         except (ValueError, KeyError, TypeError, AttributeError):
             raise ArtifactError(f"{file} is damaged. {remedy}") from None
-        manifest = codec.from_tree(Manifest, body)
+        manifest = codec.from_tree(Manifest, {**body, "format_version": version})
         if (manifest.run, manifest.stage) != (self.name, stage):
             raise ArtifactError(f"{file} belongs to {manifest.run}/{manifest.stage}. {remedy}")
         return manifest
+
+    def finished_stages(self) -> Iterator[Manifest]:
+        """The manifests in order, up to a stage that is unfinished or whose input was made anew."""
+        upstream = None
+        for stage in STAGES:
+            manifest = self.manifest(stage)
+            if manifest is None or manifest.upstream != upstream:
+                return
+            yield manifest
+            upstream = manifest.fingerprint
 
     def _manifest_file(self, stage: str) -> Location:
         return self.location / stage / MANIFEST

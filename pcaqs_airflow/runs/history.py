@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import Any
 
 from pcaqs_airflow.config import STAGES
 from pcaqs_airflow.errors import ArtifactError
-from pcaqs_airflow.runs.folder import PUBLISHED, Manifest, Marker, RunFolder
+from pcaqs_airflow.runs.folder import Manifest, Marker, RunFolder
 from pcaqs_airflow.storage import Location
 
 log = logging.getLogger(__name__)
@@ -30,21 +29,17 @@ class Run:
         marker = folder.marker()
         if marker is None:
             return None
-        manifests, upstream = {}, None
-        for stage in STAGES:
-            try:
-                manifest = folder.manifest(stage)
-            except ArtifactError as error:
-                log.warning("%s", error)
-                break
-            if manifest is None or manifest.upstream != upstream:
-                break
-            manifests[stage], upstream = manifest, manifest.fingerprint
+        manifests = {}
+        try:
+            for manifest in folder.finished_stages():
+                manifests[manifest.stage] = manifest
+        except ArtifactError as error:
+            log.warning("%s", error)
         return cls(folder, marker, manifests)
 
     @property
     def job(self) -> str:
-        return self.folder.name.partition("/")[0]
+        return self.folder.job
 
     @property
     def id(self) -> str:
@@ -89,30 +84,15 @@ def list_runs(workdir: Location, job: str | None = None) -> list[Run]:
     """Every run, or every run of one job, newest first."""
     names = (
         f"{folder}/{run}"
-        for folder in ([job] if job else _folders(workdir))
-        for run in _folders(workdir / folder)
+        for folder in ([job] if job else subfolders(workdir))
+        for run in subfolders(workdir / folder)
     )
     runs = [run for name in names if (run := Run.read(RunFolder(workdir, name)))]
     return sorted(runs, key=lambda run: (run.as_of, run.touched_at), reverse=True)
 
 
-def last_publication(workdir: Location, job: str) -> dict[str, str]:
-    """The `run` and `destination` of the job's latest publication or rollback, if it has one."""
-    try:
-        note = json.loads((workdir / job / PUBLISHED).read_bytes())
-        return {"run": note["run"], "destination": note["destination"]}
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return {}
-
-
-def run_last_published_to(workdir: Location, destination: str) -> str | None:
-    """By the jobs' notes, for when the destination is gone. None unless one job names it."""
-    notes = (last_publication(workdir, job) for job in _folders(workdir))
-    runs = [note["run"] for note in notes if note.get("destination") == destination]
-    return runs[0] if len(runs) == 1 else None
-
-
-def _folders(parent: Location) -> Iterator[str]:
+def subfolders(parent: Location) -> Iterator[str]:
+    """The names of the folders directly inside `parent`."""
     parent.fs.invalidate_cache()
     try:
         entries = parent.fs.ls(parent.path, detail=True)

@@ -14,8 +14,9 @@ from pcaqs_airflow.config import HIDDEN, STAGES, Settings
 from pcaqs_airflow.errors import PcaqsError
 from pcaqs_airflow.io.registry import open_sink
 from pcaqs_airflow.runs.files import EXTRACT, WRITTEN
-from pcaqs_airflow.runs.folder import MARKER, PUBLISHED
-from pcaqs_airflow.runs.history import Run, last_publication, list_runs
+from pcaqs_airflow.runs.folder import MARKER
+from pcaqs_airflow.runs.history import Run, list_runs
+from pcaqs_airflow.runs.publications import PUBLICATIONS, forget, last_publication
 from pcaqs_airflow.storage import PARTIAL, Connections, Location
 
 log = logging.getLogger(__name__)
@@ -97,7 +98,7 @@ def _published_runs(workdir: Location, runs: list[Run], connections: Connections
 
 def _remove_half_written_notes(workdir: Location, job: str | None, cutoff: datetime) -> None:
     """A kill can leave these outside any run."""
-    for pattern in (f".{PUBLISHED}.{PARTIAL}", f"*/.{MARKER}.{PARTIAL}"):
+    for pattern in (f"{PUBLICATIONS}/.*.{PARTIAL}", f"*/.{MARKER}.{PARTIAL}"):
         for path in Path(workdir.path).glob(f"{job or '*'}/{pattern}"):
             with suppress(OSError):  # It was renamed meanwhile, or its folder holds more.
                 if path.stat().st_mtime < cutoff.timestamp():
@@ -108,6 +109,7 @@ def _remove_half_written_notes(workdir: Location, job: str | None, cutoff: datet
 def _delete(run: Run) -> None:
     """Manifests go first and the marker last, so that an interrupted prune can be finished."""
     folder = run.folder.location
+    forget(run.folder)
     for stage in reversed(STAGES):
         run.folder.drop_manifest(stage)
     ours = [path for path in folder.files() if _OURS.fullmatch(path[len(folder.path) + 1 :])]

@@ -15,7 +15,8 @@ from pcaqs_airflow.io.parquet.files import open_parquet
 from pcaqs_airflow.io.registry import destination_name, open_sink
 from pcaqs_airflow.io.sink import ExistingOutput, PublicationMarker, StagedSample
 from pcaqs_airflow.runs.files import PARTS, load_staged
-from pcaqs_airflow.runs.history import Run, list_runs, run_last_published_to
+from pcaqs_airflow.runs.history import Run, list_runs
+from pcaqs_airflow.runs.publications import record_rollback, run_last_published_to
 from pcaqs_airflow.runs.staging import write_part
 from pcaqs_airflow.storage import Connections, locate
 from pcaqs_airflow.storage.artifacts import ArtifactStore
@@ -73,7 +74,7 @@ def rollback(settings: Settings, run_id: str | None, connections: Connections) -
         sink.publish(replace(staged, marker=marker), should_write)
     finally:
         store.folder.remove()
-    run.folder.record_publication(destination)
+    record_rollback(run, destination)
     return {**run.summary(), "destination": destination, "replaced": held and held.run}
 
 

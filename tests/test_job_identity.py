@@ -1,0 +1,59 @@
+"""Whose history a run belongs to, outside Airflow."""
+
+import pyarrow.parquet as pq
+import pytest
+
+import pcaqs_airflow
+from pcaqs_airflow.config import Settings
+from pcaqs_airflow.pipeline import Job
+from pcaqs_airflow.runs.history import list_runs
+from pcaqs_airflow.runs.prune import prune
+from pcaqs_airflow.storage import locate
+from tests.samples import mixed_table
+
+
+@pytest.fixture(autouse=True)
+def source(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pq.write_table(mixed_table(600), "in.parquet")
+
+
+def job_of(destination, source="in.parquet", **options):
+    result = pcaqs_airflow.run(source, destination, **{"workdir": "work", "rate": 0.2, **options})
+    return result["run"].partition("/")[0]
+
+
+def baseline_of(destination, source="in.parquet", **options):
+    options |= {"source": source, "destination": destination, "workdir": "work", "rate": 0.2}
+    return Job.standalone(Settings.parse(options), None).published_run()
+
+
+def test_a_dated_destination_keeps_its_baseline_and_is_pruned():
+    assert len({job_of(f"train_2030-01-0{day}.parquet") for day in (1, 2, 3)}) == 1
+    workdir = locate("work", None)
+    assert len(prune(workdir, None, keep=1, idle_hours=1).deleted) == 2
+    assert list_runs(workdir)[0].facts["destination"].endswith("03.parquet")
+
+    for destination in ("train_2030-01-04.parquet", "train_2030-01-01.parquet"):
+        assert baseline_of(destination) == list_runs(workdir)[0].folder
+
+
+def test_two_jobs_on_one_source_stay_apart():
+    large = {"where": "id < :last", "params": {"last": 600}}
+    small = {"where": "id < :last", "params": {"last": 100}}
+    first, second = job_of("a1.parquet", **large), job_of("b1.parquet", **small)
+    assert first != second
+    assert (job_of("a2.parquet", **large), job_of("b2.parquet", **small)) == (first, second)
+
+
+def test_one_destination_is_one_job_when_its_options_change():
+    first = job_of("a.parquet")
+    assert job_of("a.parquet", rate=0.3) == first
+    assert job_of("b.parquet") != first
+
+
+def test_a_name_joins_runs_that_share_nothing_else():
+    pq.write_table(mixed_table(60), "tuesday.parquet")
+    named = job_of("a.parquet", job="daily")
+    assert baseline_of("b.parquet", "tuesday.parquet", job="daily").job == named
+    assert job_of("c.parquet") != named
