@@ -1,21 +1,80 @@
-"""Write sampled rows as Parquet, stamped and checksummed."""
+"""The sample as Parquet files in its run's folder, where it waits for the gate."""
 
 from __future__ import annotations
 
 import hashlib
 import io
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pcaqs_airflow.io.sink import MARKER_KEY, PublicationMarker
+from pcaqs_airflow.io.sink import MARKER_KEY, PublicationMarker, StagedSample
 from pcaqs_airflow.io.table import as_row_groups
+from pcaqs_airflow.runs.folder import Manifest, RunFolder
 from pcaqs_airflow.storage.artifacts import ArtifactRef, ArtifactStore
 
+_SCHEMA = "schema.arrows"
+_PARTS = "parts"
 _ROW_GROUP_ROWS = 131_072
 _ROW_GROUP_BYTES = 32 * 2**20
+
+Part = pa.Table | ArtifactRef | None
+"""What `Staging.emit` returns for some rows, and `Staging.finish` takes."""
+
+
+@dataclass(frozen=True)
+class Staging:
+    """Writes a sample as one file, or as a file for each part. Rows keep their order."""
+
+    store: ArtifactStore
+    schema: pa.Schema
+    marker: PublicationMarker
+    single_file: bool
+
+    def emit(self, index: int, data: pa.Table) -> Part:
+        """Call this where the rows are, such as on an executor. Each part has its own `index`."""
+        if self.single_file:
+            return data
+        return self._write(f"/{index:08}", [data]) if len(data) else None
+
+    def finish(self, parts: Iterable[Part], rows: int) -> tuple[dict[str, Any], list[ArtifactRef]]:
+        """Take what `emit` returned, in order. Return the facts and files for the manifest."""
+        self._remove_unpublished()
+        files = [self._write("", parts)] if self.single_file else list(filter(None, parts))
+        files.append(self.store.put_bytes(_SCHEMA, self.schema.serialize().to_pybytes()))
+        return {"rows": rows, "sample_id": self.marker.sample_id, "as_of": self.marker.as_of}, files
+
+    def _write(self, suffix: str, tables: Iterable[pa.Table]) -> ArtifactRef:
+        name = f"{_PARTS}/{self.marker.sample_id}{suffix}.parquet"
+        return write_part(self.store, name, self.schema, self.marker, tables)
+
+    def _remove_unpublished(self) -> None:
+        """A sample that an earlier try of this run published stays, since readers may pin it."""
+        folder = self.store.folder / _PARTS
+        ids = {path: path[len(folder.path) + 1 :][:32] for path in folder.files()}
+        kept = {self.marker.sample_id, *(ids[path] for path in ids if path.endswith(".published"))}
+        if unpublished := [path for path in ids if ids[path] not in kept]:
+            folder.remove(unpublished)
+
+
+def load_staged(run: RunFolder, sample: Manifest) -> StagedSample:
+    """The staged sample that the `sample` manifest lists. Its checksums are not yet verified."""
+    store = run.store(sample.stage)
+    schema = pa.ipc.read_schema(pa.py_buffer(store.get_bytes(sample.file(_SCHEMA))))
+    parts = [stored for stored in sample.files if stored.name.startswith(f"{_PARTS}/")]
+    marker = PublicationMarker(sample.facts["sample_id"], run.name, sample.facts["as_of"])
+    return StagedSample(store, parts, schema, sample.facts["rows"], marker)
+
+
+def pin(sample: StagedSample) -> str:
+    """Keep the staged files for as long as their run is kept, and return their URI."""
+    parts, name = sample.store.folder / _PARTS, sample.marker.sample_id
+    (parts / f"{name}.published").write_bytes(b"")
+    only = len(sample.parts) == 1
+    return str(sample.store.folder / sample.parts[0].name if only else parts / name)
 
 
 def write_part(
