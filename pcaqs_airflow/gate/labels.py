@@ -27,7 +27,8 @@ def category_name(examination: Examination, index: int, code: int) -> str | None
     assert isinstance(column, CategoryColumn)
     least = max(LEAST_NAMED_ROWS, LEAST_NAMED_SHARE * reference.rows)
     rare = reference.summary.cells[index, code] < least
-    if rare or code < FIRST_CATEGORY_CODE or column.name in examination.private:
+    listed = 0 <= code - FIRST_CATEGORY_CODE < len(column.vocabulary)
+    if rare or not listed or column.name in examination.private:
         return None
     text = column.vocabulary[code - FIRST_CATEGORY_CODE]
     text = text.encode(errors="surrogateescape").decode(errors="replace")

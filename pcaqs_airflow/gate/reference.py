@@ -36,5 +36,7 @@ class Reference:
 def fit_bins(encoding: Encoding, pilot: Pilot, seed: int) -> Bins:
     """Choose the gate's own bins and projections, which are independent of the sampler's."""
     identifiers = np.array([column.identifier for column in encoding.numbers], bool)
-    labels = max((len(column.vocabulary) for column in encoding.categories), default=0)
+    labels = max(
+        (len(c.vocabulary) + getattr(c, "buckets", 0) for c in encoding.categories), default=0
+    )
     return choose_bins(pilot.features, identifiers, FIRST_CATEGORY_CODE + labels, seed)
