@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -94,9 +95,12 @@ def baseline_of(reference: Reference) -> Baseline:
 
 
 def measure_drift(
-    before: Baseline, now: Baseline, limit: float | None = None, accepted: bool = False
+    before: Baseline,
+    now: Baseline,
+    max_drift: float | Mapping[str, float | None] | None = None,
+    accepted: bool = False,
 ) -> Drift:
-    """`limit` makes a change in any distribution a problem, beside the ones that always are."""
+    """`max_drift` makes a change in any distribution a problem, beside the ones that always are."""
     removed = [name for name in before.types if name not in now.types]
     problems = [f"Column {name!r} has vanished from the source." for name in removed]
     if 2 * now.rows < before.rows:
@@ -113,6 +117,7 @@ def measure_drift(
             )
         )
         gated = nulls if values is None or new.moves else max(values, nulls)
+        limit = max_drift.get(new.name) if isinstance(max_drift, Mapping) else max_drift
         if new.nulls == 1 > old.nulls:
             problems.append(f"Column {label!r} has become all null.")
         elif old.quantiles is not None and new.quantiles is None and old.nulls < 1:
@@ -142,7 +147,7 @@ def measure_drift(
         retyped=retyped,
         columns=columns,
         problems=problems,
-        limit=limit,
+        limit=None if isinstance(max_drift, Mapping) else max_drift,
         accepted=accepted,
     )
 
