@@ -26,20 +26,40 @@ class Pilot:
 
 
 @dataclass(frozen=True)
+class RefreshCounts:
+    """What an incremental run did to the published rows.
+
+    Attributes:
+        refreshes: The incremental runs since the sample was last drawn whole, with this one.
+        changed_share: The rows added to or removed from the source since then, over its rows now.
+    """
+
+    kept: int
+    added: int
+    dropped: int
+    refreshes: int
+    changed_share: float
+
+
+@dataclass(frozen=True)
 class Design:
     """What the sample stage promises about the staged sample.
 
     Attributes:
         rows: The rows that it must have.
         rate: The share that was asked for: of rows, or with `group_by` of entities.
-        weight_column: The added column of weights (source rows for each sampled row), if any.
+        weight_column: The added column of weights (one over the probability), if any.
         pilot_probabilities: With weights, the chance that each pilot row had of being kept.
-            It is 0 in a class that was left with no row.
+            It is 0 for a row that cannot be drawn. With `group_by`, it is that of the row's entity.
         entities: With `group_by`, the entities kept. `source_entities` counts them all.
         notes: Sentences for the report, such as that a class has no row.
         fitting_settings: With the ceil rule, settings that would keep about the asked rate.
         largest_entities: With `group_by`, the rows of each of the source's largest entities,
             which the pilot may have missed.
+        split_column: With `splits`, the added column of text that names each row's split.
+        splits: Each split's share of the sample. Each is a sample of the whole source. A hash
+            may decide the split, so its size is its share only on average.
+        refresh: For an incremental run that built on a published sample, what changed.
     """
 
     rows: int
@@ -51,3 +71,6 @@ class Design:
     notes: tuple[str, ...] = ()
     fitting_settings: str | None = None
     largest_entities: NDArray[np.int64] | None = None
+    split_column: str | None = None
+    splits: dict[str, float] | None = None
+    refresh: RefreshCounts | None = None

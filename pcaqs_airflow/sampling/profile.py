@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from pcaqs_airflow.config import Settings
 from pcaqs_airflow.config.sampling import MOST_COMPONENTS
 from pcaqs_airflow.core.allocation import Counts
+from pcaqs_airflow.core.codes import TEXT_END_BYTES
 from pcaqs_airflow.core.design import Pilot
 from pcaqs_airflow.core.features import LARGEST_NUMBER
 from pcaqs_airflow.core.moments import Moments
@@ -23,7 +24,6 @@ from pcaqs_airflow.engines import Engine, single_threaded_blas
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.io.columns import MOST_COLUMNS
 from pcaqs_airflow.io.encoding import (
-    LONGEST_LABEL_BYTES,
     Encoding,
     is_text,
     number_arrays,
@@ -203,7 +203,13 @@ def _lightened(data: pa.Table, numbers: set[str]) -> pa.Table:
         if name in numbers:
             return column
         if is_text(column.type):
-            return pc.binary_slice(text_bytes(column), 0, LONGEST_LABEL_BYTES + 1)
+            text = text_bytes(column)
+            ends = (
+                pc.binary_slice(text, 0, TEXT_END_BYTES),
+                pc.binary_slice(text, -TEXT_END_BYTES, 2**62),
+            )
+            joined = pc.binary_join_element_wise(*ends, pa.scalar(b"", text.type))
+            return pc.if_else(pc.greater(pc.binary_length(text), 2 * TEXT_END_BYTES), joined, text)
         return pc.if_else(column.is_valid(), True, pa.scalar(None, pa.bool_()))
 
     return pa.table({name: lighten(name) for name in data.schema.names})

@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pcaqs_airflow.config import Settings
+from pcaqs_airflow.core.codes import CALENDAR
+from pcaqs_airflow.core.features import FIRST_CATEGORY_CODE, NULL_CODE
 from pcaqs_airflow.core.moments import Moments
 from pcaqs_airflow.core.scaling import centre_and_scale
 from pcaqs_airflow.errors import SettingsError, SourceError
@@ -20,6 +22,7 @@ from pcaqs_airflow.io.encoding import (
     CategoryColumn,
     Encoding,
     NumberColumn,
+    calendar_parts,
     is_text,
     number_arrays,
     number_places,
@@ -37,6 +40,7 @@ TEXT = "ids or free text"
 NESTED = "nested"
 
 _LARGEST_VOCABULARY = 250
+_BUCKETS = 32
 _LEAST_SHARE = 0.001
 _LEAST_ROWS_FOR_ID = 100
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|uuid))$|[a-z]I[dD]$")
@@ -55,6 +59,7 @@ def profile_columns(
         _category_column(schema.field(name), pilot[name], count, moments.rows, settings)
         for name, count in nulls.items()
     ]
+    categories += _calendar_columns(schema, pilot, settings)
     if not any(column.unused is None for column in Encoding(numbers, categories).columns):
         numbers = [
             replace(column, unused=None, identifier=False)
@@ -165,7 +170,28 @@ def _category_column(
         reason = TEXT if text else NESTED
     elif not nulls and distinct == 1:
         reason = CONSTANT
-    return CategoryColumn(field.name, vocabulary, _set_aside(field.name, settings) or reason)
+    complete = labelled and distinct == len(vocabulary)
+    return CategoryColumn(
+        field.name,
+        vocabulary,
+        _set_aside(field.name, settings) or reason,
+        buckets=min(_BUCKETS, 256 - FIRST_CATEGORY_CODE - len(vocabulary)) if text else 0,
+        complete=complete,
+    )
+
+
+def _calendar_columns(
+    schema: pa.Schema, pilot: pa.Table, settings: Settings
+) -> list[CategoryColumn]:
+    columns = []
+    for field in schema:
+        for part in calendar_parts(field.type):
+            column = CategoryColumn(field.name, CALENDAR[part], part=part)
+            codes = column.codes(pilot[field.name])
+            constant = len(np.unique(codes[codes != NULL_CODE])) < 2
+            unused = _set_aside(field.name, settings) or (CONSTANT if constant else None)
+            columns.append(replace(column, unused=unused))
+    return columns
 
 
 def _vocabulary(pilot: pa.ChunkedArray) -> tuple[list[str], int]:
