@@ -15,7 +15,13 @@ import pyarrow as pa
 from fsspec.implementations.memory import MemoryFileSystem
 
 from pcaqs_airflow.config import Settings, parsers
-from pcaqs_airflow.config.uses import COMPARE_OPTIONS, READER_OPTIONS, SAMPLE_OPTIONS, parse_for
+from pcaqs_airflow.config.uses import (
+    COMPARE_OPTIONS,
+    READER_OPTIONS,
+    REFERENCE_OPTIONS,
+    SAMPLE_OPTIONS,
+    parse_for,
+)
 from pcaqs_airflow.engines import Engine, Progress, ThreadEngine
 from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.io.columns import unused_name
@@ -82,7 +88,7 @@ def write_reference(source: Any, location: str | os.PathLike[str], **options: An
     """Summarise a source in a file, which the expectations take as `reference_uri`."""
     from pcaqs_airflow.pipeline import compare
 
-    settings = parse_for("write_reference()", COMPARE_OPTIONS, options)
+    settings = parse_for("write_reference()", REFERENCE_OPTIONS, options)
     engine = ThreadEngine(settings.workers)
     target = locate(parsers.location(location), AirflowConnections())
     with _opened(source, settings, engine) as table:

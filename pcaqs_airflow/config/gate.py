@@ -34,7 +34,9 @@ class GateConfig(Config):
         VALIDATE, parse.positive, "The MMD kernel's gamma. Default: by the median distance."
     )
     max_rate: float | None = option(
-        VALIDATE, parse.share, "Refuse a ceil sample above this rate. Default: twice the asked."
+        VALIDATE,
+        parse.share,
+        "Refuse a sample that keeps a larger share. Default: with ceil, twice the asked rate.",
     )
     suite: str | list[dict[str, Any]] | None = option(
         VALIDATE, parse.suite, "Your own GX expectations, or a suite file. They gate too."

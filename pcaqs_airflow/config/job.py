@@ -18,14 +18,28 @@ class Settings(RunConfig, OutputConfig, GateConfig, SamplingConfig, SourceConfig
     """Every group of options."""
 
     def rules(self) -> list[Rule]:
-        hidden = set(self.exclude) & {*self.guide_by, *self.key, *self.stratify_by, *self.group_by}
+        needed = self.needed_columns() | {"partition_by": self.partition_by}
+        needed["watermark"] = (self.watermark,) if self.watermark else ()
         return [
             *SamplingConfig.rules(self),
+            *OutputConfig.rules(self),
             *RunConfig.rules(self),
+            *(
+                (
+                    name in self.exclude,
+                    f"{name!r} is excluded, so it cannot also be in {option}. Remove it from one of them.",
+                )
+                for option, names in needed.items()
+                for name in names
+            ),
             (
-                hidden,
-                f"{sorted(hidden)} is excluded, so it cannot also be in guide_by, key, "
-                "stratify_by or group_by. Remove it from one of them.",
+                self.incremental and self.replace == "partitions",
+                "incremental keeps one sample of the whole source, so it replaces the whole "
+                "table. Remove replace, or sample each partition alone with where.",
+            ),
+            (
+                self.watermark and not self.incremental,
+                "watermark finds the new rows for incremental=True. Set that too.",
             ),
         ]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from pcaqs_airflow.config import parsers as parse
-from pcaqs_airflow.config.options import PUBLISH, SAMPLE, Config, option
+from pcaqs_airflow.config.options import PUBLISH, SAMPLE, Config, Rule, option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,11 +17,11 @@ class OutputConfig(Config):
     partition_by: tuple[str, ...] = option(
         SAMPLE, parse.names, "Columns by which the destination is partitioned.", ()
     )
-    replace: str = option(
+    replace: str | None = option(
         SAMPLE,
         parse.choice("table", "partitions"),
-        "What a publication replaces: table, or its own partitions.",
-        "table",
+        "What a publication replaces: table, or its own partitions. "
+        "Default: the table, unless that would erase other partitions.",
     )
     load_sql: str | None = option(
         PUBLISH, parse.text, "SQL that loads the file of a sql:// destination.", private=True
@@ -32,6 +32,18 @@ class OutputConfig(Config):
     overwrite: bool = option(
         PUBLISH,
         parse.flag,
-        "Replace data that this product did not write, or a postdated sample.",
+        "Replace data that this job did not write, or a postdated sample.",
         False,
     )
+
+    def rules(self) -> list[Rule]:
+        return [
+            (
+                self.replace == "partitions" and not self.partition_by,
+                "replace='partitions' needs partition_by, to say which columns make a partition.",
+            ),
+            (
+                self.partition_by and self.load_sql,
+                "load_sql loads one file, so it takes no partition_by. Remove one of them.",
+            ),
+        ]

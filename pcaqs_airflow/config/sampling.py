@@ -137,6 +137,13 @@ class SamplingConfig(Config):
         if not (self.rate or self.rows or self.class_rates):
             raise SettingsError("Give the sample's size, as rate (such as 0.05) or as rows.")
 
+    def needed_columns(self) -> dict[str, tuple[str, ...]]:
+        """The columns of the source that each option names."""
+        lists = ("guide_by", "key", "stratify_by", "group_by", "follow_on")
+        return {name: tuple(getattr(self, name) or ()) for name in lists} | {
+            name: (column,) for name in ("weights", "target") if (column := getattr(self, name))
+        }
+
     @property
     def keyed(self) -> bool:
         """Whether each row's draw comes from its key."""

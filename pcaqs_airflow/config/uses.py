@@ -23,7 +23,9 @@ COMPARE_OPTIONS = (
     _SHARED
     | READER_OPTIONS
     | {"max_kl", "max_energy", "max_mmd", "min_gain", "metrics", "limits", "mmd_gamma", "suite"}
+    | {"max_rate"}
 )
+REFERENCE_OPTIONS = (_SHARED | READER_OPTIONS) - {"weight_column"}
 
 
 def parse_for(use: str, allowed: frozenset[str], options: Mapping[str, Any]) -> Settings:

@@ -22,7 +22,7 @@ from pcaqs_airflow.core.pca import Components, fit_components
 from pcaqs_airflow.core.randomness import Hashes, mix, stream, uniforms
 from pcaqs_airflow.engines import Engine, single_threaded_blas
 from pcaqs_airflow.errors import SourceError
-from pcaqs_airflow.io.columns import MOST_COLUMNS
+from pcaqs_airflow.io.columns import MOST_COLUMNS, check_columns
 from pcaqs_airflow.io.encoding import (
     Encoding,
     is_text,
@@ -106,6 +106,8 @@ def _check(schema: pa.Schema, rows: int, numbers: int, settings: Settings) -> No
             f"With its fixed-size lists the source has {numbers:,} number columns, and the limit "
             f"is {MOST_COLUMNS:,}. Choose fewer with columns or exclude."
         )
+    for option, names in settings.needed_columns().items():
+        check_columns(option, names, schema.names)
     check_hashable("stratify_by", settings.stratify_by, schema)
     check_hashable("group_by", settings.group_by, schema)
     check_hashable("key", settings.key if settings.keyed else (), schema)
