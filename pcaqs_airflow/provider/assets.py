@@ -13,13 +13,13 @@ from airflow.sdk.definitions.asset import AssetRef
 from pcaqs_airflow.config import parsers
 from pcaqs_airflow.provider.datasets import file_dataset
 
-_EVENT_FACTS = ("destination", "rows", "source_rows", "metrics", "sha256", "as_of", "run", "report")
+_NOT_IN_EVENTS = ("workdir", "stage", "published", "started_by", "report_url")
 # A template, or a character at which Airflow would cut the URI, so that two files shared one.
 _UNFIT_FOR_A_URI = re.compile(r"\{[{%]|[#?]")
 
 
 def default_asset(destination: Any, name: str) -> Asset:
-    """A file known at parse time goes by its URI, less the connection. Anything else by `name`."""
+    """The asset of a file that is known at parse time is its URI. Any other is called `name`."""
     with suppress(ValueError):  # It is an XComArg, or a URI that Airflow will not have.
         place = parsers.location(destination)
         if not _UNFIT_FOR_A_URI.search(place) and (dataset := file_dataset(place)):
@@ -36,7 +36,9 @@ def outlets_of(asset: Asset | None, outlets: Any, destination: Any, name: str) -
 
 
 def describe_publication(events: Any, outlets: Iterable[Any], result: Mapping[str, Any]) -> None:
-    extra = {name: result[name] for name in _EVENT_FACTS}
+    """Put the publication's facts in the event of each outlet."""
+    extra = {name: value for name, value in result.items() if name not in _NOT_IN_EVENTS}
+    extra |= {"report": result["report_url"], "report_file": result["report"]}
     for outlet in outlets:
         if isinstance(outlet, AssetAlias):
             events[outlet].add(default_asset(result["destination"], outlet.name), extra=extra)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -31,50 +31,50 @@ class Lineage:
     rows: int | None = None
     assertions: list[Assertion] = field(default_factory=list)
 
-    def inputs_and_outputs(self) -> tuple[list[Any], list[Any]]:
-        from openlineage.client.event_v2 import InputDataset, OutputDataset
+    def as_input(self) -> Any:
+        """OpenLineage's object for the input, with the assertions."""
+        from openlineage.client.event_v2 import InputDataset
         from openlineage.client.facet_v2 import data_quality_assertions_dataset as quality
+
+        results = [
+            quality.Assertion(assertion=each.name, success=each.success, column=each.column)
+            for each in self.assertions
+        ]
+        facets: Any = {"dataQualityAssertions": quality.DataQualityAssertionsDatasetFacet(results)}
+        return InputDataset(**vars(self.input), inputFacets=facets if results else {})
+
+    def as_output(self) -> Any:
+        """OpenLineage's object for the output, with its row count."""
+        from openlineage.client.event_v2 import OutputDataset
         from openlineage.client.facet_v2 import output_statistics_output_dataset as statistics
 
-        read, written = InputDataset(self.input.namespace, self.input.name), []
-        if self.assertions:
-            results = [
-                quality.Assertion(assertion=each.name, success=each.success, column=each.column)
-                for each in self.assertions
-            ]
-            facet = quality.DataQualityAssertionsDatasetFacet(assertions=results)
-            read.inputFacets = {"dataQualityAssertions": facet}
-        if self.output:
-            written.append(OutputDataset(self.output.namespace, self.output.name))
-            size = statistics.OutputStatisticsOutputDatasetFacet(rowCount=self.rows)
-            written[0].outputFacets = {"outputStatistics": size}
-        return [read], written
+        size = statistics.OutputStatisticsOutputDatasetFacet(rowCount=self.rows)
+        return OutputDataset(**vars(self.output), outputFacets={"outputStatistics": size})
 
 
-def trace(job: Job, stage: str, result: Mapping[str, Any]) -> Lineage | None:
-    """`result` is empty if the stage failed. Lineage never fails a task."""
+def trace(job: Job, stages: Sequence[str], result: Mapping[str, Any]) -> list[Lineage]:
+    """The lineage of a task that ran `stages`. `result` is empty if the task failed."""
     if find_spec("openlineage") is None:
-        return None
+        return []
     try:
-        return _trace(job, stage, result)
-    except Exception as error:
-        log.debug("No lineage for %s: %s", stage, error)
-        return None
+        return _trace(job, stages, result)
+    except Exception as error:  # Lineage never fails a task.
+        log.debug("No lineage: %s", error)
+        return []
 
 
-def _trace(job: Job, stage: str, result: Mapping[str, Any]) -> Lineage | None:
+def _trace(job: Job, stages: Sequence[str], result: Mapping[str, Any]) -> list[Lineage]:
     """Rows go from the source to the job's staged sample, and from there to the destination."""
-    folder = job.run.workdir / job.run.name.partition("/")[0]
-    staged = dataset_at(str(folder), job.connections)
-    if stage == "compute_cutpoints":
-        return None
-    if stage == "validate":
-        return Lineage(staged, assertions=_assertions(job))
-    if stage == "publish":
+    staged = dataset_at(str(job.run.workdir / job.run.job), job.connections)
+    read, written = staged, staged if "sample" in stages and result else None
+    if {"fit_pca", "assign_strata", "sample"} & {*stages}:
+        read = dataset_at(job.settings.require("source"), job.connections)
+    if "publish" in stages:
         destination = dataset_at(job.settings.require("destination"), job.connections)
-        return Lineage(staged, destination if result.get("published") else None, result.get("rows"))
-    source = dataset_at(job.settings.require("source"), job.connections)
-    return Lineage(source, staged if stage == "sample" and result else None, result.get("rows"))
+        written = destination if result.get("published") else None
+    moves_rows = read != staged or "publish" in stages
+    moved = [Lineage(read, written, result.get("rows"))] if moves_rows else []
+    return moved + ([Lineage(staged, assertions=_assertions(job))] if "validate" in stages else [])
 
 
 def _assertions(job: Job) -> list[Assertion]:

@@ -5,35 +5,60 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Mapping
+from datetime import date
 from typing import Any
 
 from airflow.sdk import Asset, TaskGroup, XComArg
 
 from pcaqs_airflow import operators
-from pcaqs_airflow.config import OPTIONS
-from pcaqs_airflow.config.files import load_settings
+from pcaqs_airflow.config import OPTIONS, STAGES
 from pcaqs_airflow.errors import SettingsError
-from pcaqs_airflow.provider.options import take_options
-from pcaqs_airflow.provider.stage_operator import StageOperator
+from pcaqs_airflow.provider.job_operator import JobOperator
+from pcaqs_airflow.provider.prune_operator import prune_after
+from pcaqs_airflow.provider.task_options import (
+    UNSET,
+    Names,
+    Place,
+    Templated,
+    gather_options,
+    require_whole_job,
+)
 
 _GROUP_ARGUMENTS = frozenset(inspect.signature(TaskGroup.__init__).parameters)
+_OPERATORS = (
+    operators.FitPCAOperator,
+    operators.ComputeCutpointsOperator,
+    operators.AssignStrataOperator,
+    operators.SampleOperator,
+    operators.ValidateSampleOperator,
+    operators.PublishSampleOperator,
+)
 
 
 class DownsampleTaskGroup(TaskGroup):
-    """Sample `source`, check the sample, and publish it to `destination`.
+    """Sample `source`, check the sample, and publish it to `destination`, in six tasks.
 
     Every option is a keyword, and may be a template or an XComArg. TaskGroup's arguments apply to
     the group, and an operator's, such as `retries` or `pool`, to each of its tasks.
 
     Args:
-        config: A YAML file of options, as for `pcaqs run --config`. Keywords win over it,
-            and it wins over `default_args`.
+        config: A YAML file of options, as for `pcaqs run --config`. A relative path starts at the
+            DAG's file. Keywords win over the file, and the file wins over `default_args`.
         asset: The sample's asset. Default, without `outlets`: one named after the destination.
         outlets: Further outlets of the publish task.
         task_arguments: Airflow's arguments for single tasks, such as {"sample": {"pool": "big"}}.
 
     Attributes:
         tasks: The six operators, by the name of their stage.
+
+    Example:
+        >>> from airflow.sdk import DAG
+        >>> with DAG("trips", schedule="@daily"):
+        ...     trips = DownsampleTaskGroup(
+        ...         "trips", source="/lake/trips", destination="/lake/sample.parquet", rate=0.05
+        ...     )
+        >>> list(trips.tasks)
+        ['fit_pca', 'compute_cutpoints', 'assign_strata', 'sample', 'validate', 'publish']
     """
 
     def __init__(
@@ -44,6 +69,62 @@ class DownsampleTaskGroup(TaskGroup):
         asset: Asset | None = None,
         outlets: Any = None,
         task_arguments: Mapping[str, Mapping[str, Any]] | None = None,
+        source: Place = UNSET,
+        query: Templated = UNSET,
+        columns: Names = UNSET,
+        exclude: Names = UNSET,
+        where: Templated = UNSET,
+        params: Mapping[str, Any] | Templated = UNSET,
+        read_options: Mapping[str, Any] | Templated = UNSET,
+        watermark: Templated = UNSET,
+        pushdown: bool | Templated = UNSET,
+        rate: float | Templated = UNSET,
+        rows: int | Templated = UNSET,
+        follow: Place = UNSET,
+        follow_on: Mapping[str, str] | Names = UNSET,
+        seed: int | Templated = UNSET,
+        guide_by: Names = UNSET,
+        key: Names = UNSET,
+        stratify_by: Names = UNSET,
+        min_per_class: int | Templated = UNSET,
+        class_rates: Mapping[Any, float] | Templated = UNSET,
+        group_by: Names = UNSET,
+        weights: Templated = UNSET,
+        target: Templated = UNSET,
+        importance: bool | Templated = UNSET,
+        weight_column: Templated = UNSET,
+        splits: Mapping[str, float] | Templated = UNSET,
+        split_column: Templated = UNSET,
+        incremental: bool | Templated = UNSET,
+        full_refresh: bool | Templated = UNSET,
+        selection: Templated = UNSET,
+        allocation: Templated = UNSET,
+        components: float | Templated = UNSET,
+        bins: int | Templated = UNSET,
+        preset: Templated = UNSET,
+        smoothing: int | Templated = UNSET,
+        max_kl: float | Templated = UNSET,
+        max_energy: float | Templated = UNSET,
+        max_mmd: float | Templated = UNSET,
+        min_gain: float | Templated = UNSET,
+        metrics: Names = UNSET,
+        limits: Mapping[str, float] | Templated = UNSET,
+        mmd_gamma: float | Templated = UNSET,
+        max_rate: float | Templated = UNSET,
+        suite: Any = UNSET,
+        max_drift: float | Mapping[str, float | None] | Templated = UNSET,
+        accept_drift: bool | Templated = UNSET,
+        destination: Place = UNSET,
+        partition_by: Names = UNSET,
+        replace: Templated = UNSET,
+        load_sql: Templated = UNSET,
+        as_of: date | Templated = UNSET,
+        overwrite: bool | Templated = UNSET,
+        workdir: Place = UNSET,
+        job: Templated = UNSET,
+        workers: int | Templated = UNSET,
+        engine: Templated = UNSET,
+        spark: Templated = UNSET,
         **kwargs: Any,
     ) -> None:
         if "task_id" in kwargs:
@@ -52,41 +133,26 @@ class DownsampleTaskGroup(TaskGroup):
             )
         for_group = {name: kwargs.pop(name) for name in _GROUP_ARGUMENTS & kwargs.keys()}
         super().__init__(group_id=group_id, **for_group)
-        defaults = {**self.dag.default_args, **self.default_args}
-        defaults["params"] = defaults.get("sql_params")  # In default_args, `params` is Airflow's.
+        self.job_id = str(self.group_id)
+        options = gather_options(locals(), {**self.dag.default_args, **self.default_args}, self.dag)
         # Options that are unset go to every task too, so that a cleared task inherits no old value.
-        options = {name: defaults.get(name) for name in OPTIONS}
-        options |= (load_settings(config) if config else {}) | take_options(kwargs)
-        for names in (["source"], ["destination"], ["rate", "rows"]):
-            if all(options[name] is None for name in names):
-                raise SettingsError(f"The task group {group_id!r} needs {' or '.join(names)}.")
+        options = dict.fromkeys(OPTIONS) | options
+        require_whole_job(self.job_id, options)
+        single = task_arguments or {}
+        if unknown := sorted(single.keys() - {*STAGES}):
+            raise SettingsError(f"task_arguments has {unknown}. Use: {', '.join(STAGES)}.")
 
-        stages: dict[type[StageOperator], dict[str, Any]] = {
-            operators.FitPCAOperator: {"job": self.group_id},
-            operators.ComputeCutpointsOperator: {},
-            operators.AssignStrataOperator: {},
-            operators.SampleOperator: {},
-            operators.ValidateSampleOperator: {},
-            operators.PublishSampleOperator: {
-                "job": self.group_id,
-                "asset": asset,
-                "outlets": outlets,
-            },
-        }
-        self.tasks: dict[str, StageOperator] = {}
-        single, run = dict(task_arguments or {}), None
-        for operator, own in stages.items():
-            arguments = {**kwargs, **options, **own, **single.pop(operator.stage, {})}
-            task = operator(
-                task_id=operator.stage, dag=self.dag, task_group=self, run=run, **arguments
-            )
-            self.tasks[operator.stage], run = task, task.output
-        if single:
-            raise SettingsError(f"task_arguments has {[*single]}. Use: {', '.join(self.tasks)}.")
+        self.tasks: dict[str, JobOperator] = {}
+        run = None
+        for stage, operator in zip(STAGES, _OPERATORS, strict=True):
+            own = {"asset": asset, "outlets": outlets} if stage == "publish" else {}
+            arguments = {**kwargs, **options, **own, **single.get(stage, {})}
+            task = operator(task_id=stage, dag=self.dag, task_group=self, run=run, **arguments)
+            self.tasks[stage], run = task, task.output
 
     @property
     def output(self) -> XComArg:
-        """The publication: its `destination`, `rows`, `metrics`, `sha256` and `report`."""
+        """The publication: its `destination`, `rows`, `metrics`, `sample_uri` and more."""
         return self.tasks["publish"].output
 
     @property
@@ -96,12 +162,4 @@ class DownsampleTaskGroup(TaskGroup):
 
     def then_prune(self, **arguments: Any) -> operators.PruneRunsOperator:
         """Add, after the group, a PruneRunsOperator for this group's runs alone."""
-        defaults = {
-            "task_id": f"prune_{str(self.group_id).rpartition('.')[2]}",
-            "workdir": self.tasks["fit_pca"].options.given["workdir"],
-        }
-        prune = operators.PruneRunsOperator(
-            job=self.group_id, dag=self.dag, task_group=self.parent_group, **defaults | arguments
-        )
-        self.set_downstream(prune)
-        return prune
+        return prune_after(self, self.tasks["fit_pca"], self.parent_group, arguments)

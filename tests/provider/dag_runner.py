@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 HEADER = """
-from datetime import timedelta
+from datetime import date, timedelta
 from airflow.sdk import DAG, Asset, AssetAlias, ObjectStoragePath, task, task_group
 from pcaqs_airflow import DownsampleTaskGroup
 from pcaqs_airflow.operators import *
@@ -32,6 +32,7 @@ class Outcome:
     rendered: dict
     events: list
     serialized: str
+    params: list
     log: str
 
     def assert_success(self):
@@ -134,5 +135,6 @@ def _run(file, dag_id, arguments, log):
                 for event in session.scalars(events)
             ],
             serialized=json.dumps(SerializedDagModel.get(dag_id, session=session).data),
+            params=list(dag.params),
             log=log.read_text(),
         )

@@ -46,7 +46,7 @@ with DAG("endless"):
 
 
 class CarelessDriver(FitPCAOperator):
-    def run_stage(self, job, context):
+    def run_stages(self, job, progress):
         raise ConnectionError("Cannot log in with hunter2!pw or sesame-open")
 
 

@@ -26,8 +26,8 @@ def test_operators_alone_need_only_their_own_options(airflow, options, tmp_path)
         fit = FitPCAOperator(
             task_id="fit",
             source="duckdb://{tmp_path}/shop.duckdb",
-            query="SELECT * FROM orders WHERE colour = :colour",
-            params={{"colour": "{{{{ 'green' }}}}"}},
+            query="SELECT * FROM orders WHERE colour = :colour AND :day > DATE '2020-01-01'",
+            params={{"colour": "{{{{ 'green' }}}}", "day": date(2024, 1, 1)}},
             as_of="2024-01-01",
             default_args={{"workdir": {options["workdir"]!r}}},
         )
@@ -77,6 +77,9 @@ def test_a_run_that_is_no_stage_s_output_is_explained(airflow):
         ("DownsampleTaskGroup(source='a', destination='b')", "needs rate or rows"),
         ("FitPCAOperator(task_id='fit', sorce='a')", "Did you mean 'source'?"),
         ("SampleOperator(task_id='sample')", "needs run="),
+        ("DownsampleOperator(task_id='all', source='a', rows=1)", "needs destination"),
+        ("FitPCAOperator(task_id='fit', asset=Asset('a'))", "takes no asset="),
+        ("DownsampleTaskGroup(config='no-such.yaml')", "dags/no-such.yaml"),
         (
             "DownsampleTaskGroup(source='a', destination='b', rows=1, task_arguments={'fit': {}})",
             "Use: fit_pca",
@@ -144,7 +147,7 @@ def test_a_mapped_publication_emits_its_event(airflow, options, own, name):
         step = FitPCAOperator.partial(task_id="fit", **{options!r}).expand(seed=[1])
         middle = ComputeCutpointsOperator, AssignStrataOperator, SampleOperator
         for kind in (*middle, ValidateSampleOperator):
-            step = kind.partial(task_id=kind.stage).expand(run=step.output)
+            step = kind.partial(task_id=kind.stages[0]).expand(run=step.output)
         PublishSampleOperator.partial(task_id="publish", {own}).expand(run=step.output)
     """).assert_success()
 

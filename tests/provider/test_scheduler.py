@@ -7,7 +7,7 @@ import time
 from datetime import UTC, datetime, timedelta
 from importlib.metadata import version
 from types import SimpleNamespace
-from urllib.parse import urldefrag, urlencode
+from urllib.parse import parse_qs, quote, urlencode, urlsplit
 
 import duckdb
 import numpy as np
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.scheduler
 
 REFRESH, TRAIN = "training_set_refresh", "train_fraud_model"
 S3_SECRET = "dummy-s3-secret"
-IS_RECENT = Version(version("apache-airflow")) >= Version("3.4")  # It has loops, and old tries.
+IS_RECENT = Version(version("apache-airflow")) >= Version("3.4")  # It has loops.
 
 
 @pytest.fixture(scope="module")
@@ -203,7 +203,7 @@ def test_a_browser_shows_the_graph_and_opens_a_refused_run_s_report(airflow, wee
 def test_the_report_needs_a_login_and_access_to_its_dag(airflow, week):
     link, outsider = report_link(airflow, week.first.run), airflow.log_in("outsider")
 
-    assert airflow.client.get(link).status_code == 401
+    assert airflow.client.get(link).status_code == 307
     assert airflow.client.get(f"/api/v2/dags/{TRAIN}", headers=outsider).status_code == 200
     assert airflow.client.get(link, headers=outsider).status_code == 403
     page = airflow.client.get(link, headers=airflow.admin)
@@ -214,12 +214,19 @@ def test_the_report_needs_a_login_and_access_to_its_dag(airflow, week):
 def test_an_edited_link_serves_no_other_run_s_report(airflow, week):
     link, other = (report_link(airflow, day.run) for day in (week.appended, week.first))
     assert airflow.client.get(link, headers=airflow.admin).status_code == 200
-    edited = f"{urldefrag(link).url}#{urldefrag(other).fragment}"
-    xcom = f"{week.appended.run}/taskInstances/payments.validate/xcomEntries/_link_ReportLink"
-    airflow.call("PATCH", xcom, value=edited)
+    folders = [parse_qs(urlsplit(url).query)["folder"][0] for url in (link, other)]
+    asked = link.replace(*(quote(folder, safe="") for folder in folders))
+    assert airflow.client.get(asked, headers=airflow.admin).status_code == 404
 
-    assert report_link(airflow, week.appended.run).strip('"') == edited
-    assert airflow.client.get(link, headers=airflow.admin).status_code == 404
+    # A link of release 0.2.0 has the folder in its stored fragment.
+    link = link.partition("&folder=")[0]
+    workdir = str(week.home / "_pcaqs")
+    xcom = f"{week.appended.run}/taskInstances/payments.validate/xcomEntries/_link_ReportLink"
+    for folder, status in zip(folders, (200, 404), strict=True):
+        airflow.call(
+            "PATCH", xcom, value=f"{link}#{urlencode({'workdir': workdir, 'run': folder})}"
+        )
+        assert airflow.client.get(link, headers=airflow.admin).status_code == status
 
 
 def test_each_task_can_be_cleared_alone_on_s3(airflow, s3_endpoint):
@@ -249,8 +256,7 @@ def test_each_task_can_be_cleared_alone_on_s3(airflow, s3_endpoint):
     page = airflow.client.get(report_link(airflow, run, "rows"), headers=airflow.admin)
     assert "Passed" in page.text
     assert page.text != first_page
-    if IS_RECENT:
-        assert airflow.client.get(first_link, headers=airflow.admin).text == first_page
+    assert airflow.client.get(first_link, headers=airflow.admin).text == first_page
     assert S3_SECRET not in airflow.task_logs("on_s3") + json.dumps(airflow.lineage()) + page.text
 
 

@@ -30,6 +30,10 @@ def test_publishes_the_rows_of_a_plain_run_and_announces_them(airflow, options, 
     assert event["sha256"] == hashlib.sha256(published.read_bytes()).hexdigest()
     assert event["metrics"]["energy"]["gain"] > 1
     assert "Guiding the sample: x, y" in run.log
+    assert "Running assign_strata ..." in run.log
+    assert event["report"].startswith(f"http://localhost:8080/pcaqs/reports/{run.dag_id}?")
+    assert event["report"] in run.log
+    assert Path(event["report_file"]).exists()
 
 
 def test_every_task_reaches_s3_through_the_named_connection(airflow, s3):
@@ -83,6 +87,34 @@ def test_a_task_outlasts_an_outage_of_the_secrets_backend(airflow, options, s3, 
     assert run.tries["fit"] == 2
 
 
+def test_a_task_outlasts_an_outage_of_the_api_server(airflow, options, s3):
+    run = airflow.run(f"""
+        import os
+        from unittest.mock import patch
+        from airflow.sdk.api.client import ConnectionOperations
+        from airflow.sdk.exceptions import ErrorType
+        from airflow.sdk.execution_time.comms import ErrorResponse
+
+        def begin_outage(context):
+            if context["ti"].try_number == 1:
+                down = ErrorResponse(error=ErrorType.API_SERVER_ERROR)
+                patch.object(ConnectionOperations, "get", return_value=down).start()
+                patch.dict(os.environ, AIRFLOW_CONN_LAKE="").start()
+
+        FitPCAOperator(
+            task_id="fit",
+            source={options["source"]!r},
+            workdir="{s3.url}/runs",
+            pre_execute=begin_outage,
+            on_retry_callback=lambda _: patch.stopall(),
+            on_failure_callback=lambda _: patch.stopall(),
+        )
+    """).assert_success()
+
+    assert run.tries["fit"] == 2
+    assert "The API server did not answer" in run.log
+
+
 def test_a_biased_sample_is_refused_without_retries_publication_or_event(airflow, options):
     run = airflow.run(f"""
         def spoil_the_sampler(context):
@@ -110,6 +142,10 @@ def test_a_biased_sample_is_refused_without_retries_publication_or_event(airflow
     assert verdict["passed"] is False
     assert verdict["reasons"][0] in run.log
     assert Path(verdict["report"]).exists()
+    message = run.log.partition("AirflowFailException: ")[2]
+    assert verdict["report_url"] in message
+    assert "clear downsample.fit_pca with its downstream tasks" in message
+    assert "press Trigger" not in message  # accept_drift would not let this sample through.
 
 
 def test_a_late_backfill_is_skipped_with_no_event_and_pruning_goes_on(airflow, options):
@@ -274,13 +310,15 @@ def test_xcoms_stay_small_at_500_columns_even_when_all_are_refused(airflow, opti
 def test_a_terminated_task_stops_midway_and_is_retried(airflow, options):
     run = airflow.run(f"""
         import signal
+        from airflow.sdk import get_current_context
 
-        def evict_once(job, context):
+        def evict_once(job, progress):
+            context = get_current_context()
             if context["ti"].try_number == 1:
                 signal.raise_signal(signal.SIGTERM)
-            return SampleOperator.run_stage(context["task"], job, context)
+            return SampleOperator.run_stages(context["task"], job, progress)
 
-        DownsampleTaskGroup(**{options!r}).tasks["sample"].run_stage = evict_once
+        DownsampleTaskGroup(**{options!r}).tasks["sample"].run_stages = evict_once
     """).assert_success()
 
     assert run.tries["sample"] == 2

@@ -1,32 +1,26 @@
-"""How every operator here fails, stops and reports progress."""
+"""How every operator here fails and stops."""
 
 from __future__ import annotations
 
-import logging
 import signal
-import time
 import traceback
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow.providers.common.compat.sdk import AirflowFailException, AirflowSkipException, conf
+from airflow.providers.common.compat.sdk import AirflowFailException, AirflowSkipException
 from airflow.providers.common.compat.sdk import redact as masked
 from airflow.sdk import BaseOperator
 
 from pcaqs_airflow.errors import PcaqsError
-from pcaqs_airflow.provider.connections import UnknownConnectionError
 from pcaqs_airflow.redaction import redact
 from pcaqs_airflow.watchdog import exit_if_stuck_after
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-log = logging.getLogger(__name__)
-
 
 class PcaqsOperator(BaseOperator):
-    """A certain failure fails the task at once. Any other is left to Airflow's retries."""
+    """A permanent failure fails the task at once. Airflow retries any other failure."""
 
     ui_color = "#d9ecf2"
     _working = False
@@ -43,6 +37,7 @@ class PcaqsOperator(BaseOperator):
         return super().render_template(content, context, jinja_env, seen_oids)
 
     def work(self, context: Context) -> dict[str, Any]:
+        """Do the task's work, and return its XCom."""
         raise NotImplementedError
 
     def execute(self, context: Context) -> dict[str, Any]:
@@ -53,8 +48,7 @@ class PcaqsOperator(BaseOperator):
             with exit_if_stuck_after(stops):
                 return self.work(context)
         except PcaqsError as error:
-            may_pass = isinstance(error, UnknownConnectionError) and _has_secrets_backend()
-            failure = (LookupError if may_pass else AirflowFailException)(redact(str(error)))
+            failure = AirflowFailException(redact(str(error)))
         except AirflowSkipException:
             raise
         except Exception:
@@ -65,27 +59,9 @@ class PcaqsOperator(BaseOperator):
             failure = RuntimeError(masked(trace))
         finally:
             self._working = False
-        raise failure  # Out here, so that the first exception and its traceback are left behind.
+        raise failure  # Raised outside `except`, so that the log omits the unmasked exception.
 
     def on_kill(self) -> None:
         """Airflow's SIGTERM handler only calls this, and the work would go on if it returned."""
         if self._working:
             raise SystemExit(128 + signal.SIGTERM)
-
-
-def _has_secrets_backend() -> bool:
-    places = (("secrets", "backend"), ("workers", "secrets_backend"))
-    return any(conf.get(*place, fallback=None) for place in places)
-
-
-@dataclass
-class ProgressLog:
-    """Logs a line now and then, and none for a short scan."""
-
-    every_seconds: float = 30
-    logged_at: float = field(default_factory=time.monotonic)
-
-    def __call__(self, label: str, done: int, total: int) -> None:
-        if time.monotonic() - self.logged_at >= self.every_seconds:
-            self.logged_at = time.monotonic()
-            log.info("%s: %d%% done", label, 100 * done // total)
