@@ -67,8 +67,12 @@ class Bench:
         return [refused_by(self.compare(self.features.take(rows))) for rows in samples]
 
 
-def refused_by(comparison: Comparison) -> list[str]:
-    return [name for name in CALIBRATED if (comparison.scores(name).strains > 1).any()]
+def refused_by(comparison: Comparison, *further: str) -> list[str]:
+    return [
+        name
+        for name in (*CALIBRATED, "range", *further)
+        if (comparison.scores(name).strains > 1).any()
+    ]
 
 
 def generated_tables() -> Tables:
@@ -137,7 +141,7 @@ def design_alarms(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
             rows = np.r_[rare, rng.choice(rest, 1000, False)]
             view = View.of(bench.features.take(rows), bench.reference.bins, 1 / chances[rows])
             chance = chance or compare_views(bench.reference, view, design)[0].chance
-            results.append(refused_by(Comparison(chance, view)))
+            results.append(refused_by(Comparison(chance, view), "weights"))
         yield {"table": name, "weighted": _tally(results)}
 
 
@@ -221,6 +225,71 @@ def detection(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
             samples = (getattr(faults, fault)() for _ in range(trials // 10))
             refused = [bool(refused_by(bench.compare(bench.encode(bad)))) for bad in samples]
             row[fault] = f"{sum(refused)}/{len(refused)}"
+        yield {"table": name, **row}
+
+
+def with_groups(frame: pd.DataFrame, rng: np.random.Generator) -> pd.DataFrame:
+    """Add categories that follow a number, each other or nothing, and a date, a code and text."""
+    rows, number = len(frame), rng.normal(size=len(frame))
+    noisy = pd.Series(number + rng.normal(size=rows))
+    region = rng.integers(12, size=rows)
+    return frame.assign(
+        level=number,
+        band=pd.qcut(noisy, 4, labels=list("abcd")).astype(str).to_numpy(),
+        region=region.astype(str),
+        channel=np.where(rng.random(rows) < 0.5, region % 4, rng.integers(4, size=rows)).astype(
+            str
+        ),
+        arm=rng.choice(list("xyz"), rows),
+        won=rng.choice(list("pqr"), rows),
+        day=pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(364, size=rows), "D"),
+        code=rng.integers(5000, size=rows).astype(str),
+        note=[f"note {row}" for row in range(rows)],
+    )
+
+
+def _without_cell(sample: pd.DataFrame) -> pd.DataFrame:
+    """Empty the cell (x, p) by swaps with (y, q) and (z, r), which keep each column's shares."""
+    sample, cell = sample.copy(), sample.arm + sample.won
+    emptied = sample.index[cell == "xp"]
+    partners = sample.index[cell.isin(["yq", "zr"])][: len(emptied)]
+    sample.loc[emptied, "won"], sample.loc[partners, "won"] = sample.won[partners].to_numpy(), "p"
+    return sample
+
+
+def _reversed(sample: pd.DataFrame, name: str) -> pd.DataFrame:
+    return sample.assign(**{name: sample[name].to_numpy()[::-1]})
+
+
+# Each takes a random sample, in random order, of twice the rows that it returns.
+GROUP_FAULTS: dict[str, Callable[[pd.DataFrame], pd.DataFrame]] = {
+    "honest": lambda s: s[:FAULT_ROWS],
+    "shuffled on number": lambda s: _reversed(s[:FAULT_ROWS], "band"),
+    "shuffled on category": lambda s: _reversed(s[:FAULT_ROWS], "channel"),
+    "relabelled on number": lambda s: s[:FAULT_ROWS].replace({"band": {"a": "c", "c": "a"}}),
+    "relabelled on category": lambda s: s[:FAULT_ROWS].replace({"channel": {"0": "1", "1": "0"}}),
+    "invented link": lambda s: s[:FAULT_ROWS].assign(
+        won=s.arm.map(dict(zip("xyz", "pqr", strict=True)))
+    ),
+    "no cell": lambda s: _without_cell(s[:FAULT_ROWS]),
+    "impossible": lambda s: s[:FAULT_ROWS].assign(level=np.r_[-9, -9, s.level[2:FAULT_ROWS]]),
+    "weekdays": lambda s: s[s.day.dt.day_of_week < 5][:FAULT_ROWS],
+    "collapsed": lambda s: s[:FAULT_ROWS].assign(code=np.resize(s.code[:100], FAULT_ROWS)),
+    "emptied": lambda s: s[:FAULT_ROWS].assign(note=""),
+}
+
+
+def group_detection(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
+    """Faults in columns that are added to each table, of a tenth of the trials for each."""
+    for name, whole in tables.items():
+        rng = np.random.default_rng(4)
+        frame = with_groups(_cut(whole, 100_000), rng)
+        bench, row = Bench(frame), {}
+        for fault, spoil in GROUP_FAULTS.items():
+            samples = (frame.sample(2 * FAULT_ROWS, random_state=rng) for _ in range(trials // 10))
+            row[fault] = _tally(
+                [refused_by(bench.compare(bench.encode(spoil(s)))) for s in samples]
+            )
         yield {"table": name, **row}
 
 
@@ -323,6 +392,7 @@ PARTS = {
         guided_alarms,
         design_alarms,
         detection,
+        group_detection,
         repeats,
         agreement,
         cost,
@@ -334,12 +404,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Measure the gate's error rates and its cost.")
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
     parser.add_argument("--tables", type=Path, metavar="FOLDER")
+    parser.add_argument("--only", nargs="+", metavar="TABLE", help="measure these tables alone")
     parser.add_argument("--trials", type=int, default=1000)
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"{unknown.pop()!r} is not a part")
     files = sorted(arguments.tables.glob("*.parquet")) if arguments.tables else []
     tables = {file.stem: pd.read_parquet(file) for file in files} | generated_tables()
+    tables = {name: tables[name] for name in arguments.only or tables}
     with single_threaded_blas():
         for name in arguments.parts or PARTS:
             print(f"\n{name}: {PARTS[name].__doc__}\n")

@@ -19,6 +19,9 @@ from pcaqs_airflow.gate.gx.expectations import (
     ExpectSampleRowCountToBeBetween,
     ExpectSampleSchemaToMatchSource,
     ExpectSampleSharesToMatchSource,
+    ExpectSampleTwoWayCountsToMatchSource,
+    ExpectSampleValuesToBeInSourceRange,
+    ExpectSampleWeightsToSumToSourceRows,
     ExpectSourceNotToHaveDrifted,
 )
 from pcaqs_airflow.provider.connections import AirflowConnections
@@ -34,6 +37,9 @@ __all__ = [
     "ExpectSampleRowCountToBeBetween",
     "ExpectSampleSchemaToMatchSource",
     "ExpectSampleSharesToMatchSource",
+    "ExpectSampleTwoWayCountsToMatchSource",
+    "ExpectSampleValuesToBeInSourceRange",
+    "ExpectSampleWeightsToSumToSourceRows",
     "ExpectSourceNotToHaveDrifted",
 ]
 

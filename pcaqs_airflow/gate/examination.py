@@ -29,14 +29,22 @@ class Examination:
     Attributes:
         schema: The sample's, without its weights.
         comparison: None if the sample cannot be measured. Then `fault` says why.
+        weight_column: The sample's weights, if it has any.
+        summary, drawn: The sample's own summary and some of its rows, with no stand-in for the rows
+            that could not be drawn.
+        factor: What turns the sample's counts and sums, weighted if it has weights, into the
+            source's. It is 1 for weights that are meant to count source rows.
         private: Columns that name rows or entities, whose values are never shown.
     """
 
     reference: Reference
     schema: pa.Schema
     rows: int
-    weighted: bool
+    weight_column: str | None
     comparison: Comparison | None = None
+    summary: Summary | None = None
+    drawn: Features | None = None
+    factor: float = 1.0
     fault: str | None = None
     notes: list[str] = field(default_factory=list)
     private: frozenset[str] = frozenset()
@@ -58,7 +66,7 @@ def examine(
         weight_column = None
     if weight_column:
         schema = schema.remove(schema.get_field_index(weight_column))
-    examination = Examination(reference, schema, rows, weight_column is not None)
+    examination = Examination(reference, schema, rows, weight_column)
     if design and design.weight_column and not weight_column:
         return replace(examination, fault=f"The sample lacks its {design.weight_column!r} column.")
     if problems := schema_problems(source, schema, exact=False):
@@ -76,7 +84,17 @@ def examine(
         comparison, notes = compare_views(reference, view, design)
     if further := [name for name in schema.names if name not in source.names]:
         notes.append(f"Columns that the source lacks were not judged: {', '.join(further[:10])}.")
-    return replace(examination, comparison=comparison, notes=notes)
+    # Weights that average 1 or less cannot count source rows, so another tool meant them as ratios.
+    counts_rows = weight_column and (design or view.summary.weight > rows * (1 + 1e-6))
+    factor = 1.0 if counts_rows else reference.rows / view.summary.weight
+    return replace(
+        examination,
+        comparison=comparison,
+        summary=view.summary,
+        drawn=view.features,
+        factor=factor,
+        notes=notes,
+    )
 
 
 def compare_views(
@@ -84,19 +102,27 @@ def compare_views(
 ) -> tuple[Comparison, list[str]]:
     """Set a sample beside its source, allowing for how it was drawn. Also return any notes."""
     pilot, total, notes = reference.pilot, reference.rows, []
-    source = View(reference.bins, reference.summary, pilot.features, pilot.weights)
+    largest = design.largest_entities if design else None
+    source = View(reference.bins, reference.summary, pilot.features, pilot.weights, pilot.entities)
+    if largest is not None:
+        source = replace(source, largest_entity=int(largest.max(initial=1)))
     rate = min(sample.summary.rows / total, 1.0)
     if design and design.pilot_probabilities is not None:
-        probabilities, pilot_rate = design.pilot_probabilities, len(pilot.features) / total
+        probabilities, weights = design.pilot_probabilities, source.weights_at(slice(None))
+        pilot_rate = weights.sum() / total
         if len(absent := np.flatnonzero(probabilities == 0)):
-            sample = _completed(sample, pilot.features.take(absent), 1 / pilot_rate)
+            sample = _completed(sample, pilot.features.take(absent), weights[absent] / pilot_rate)
             probabilities = np.where(probabilities == 0, pilot_rate, probabilities)
+            share = weights[absent].sum() / weights.sum()
             notes.append(
-                f"Classes with no sampled row hold about {len(absent) / len(probabilities):.2%} "
+                f"Rows that could not be drawn are about {share:.2%} "
                 "of the source. The metrics do not count their absence against the sample."
             )
-        draw = Draw.of_rows(pilot.features, total, probabilities)
-    elif sample.weights is not None and sample.weights.any():
+        if pilot.entities is None:
+            draw = Draw.of_rows(pilot.features, total, probabilities)
+        else:
+            draw = Draw.of_entities(pilot, total, probabilities, largest)
+    elif sample.weights is not None and sample.weights.any() and pilot.entities is None:
         # The weights are all that is known of the design, so the sample stands in for the pilot.
         rows = np.flatnonzero(sample.weights)
         weights = sample.weights[rows] * (total / sample.summary.weight)
@@ -104,15 +130,17 @@ def compare_views(
     elif pilot.entities is not None:
         if design and design.entities and design.source_entities:
             rate = design.entities / design.source_entities
-        draw = Draw.of_entities(pilot, total, rate, design.largest_entities if design else None)
+        elif sample.weights is not None and sample.weights.any():
+            # The sample does not say which entity had which chance, so allow the lowest.
+            rate = sample.summary.weight / total / sample.weights.max()
+        draw = Draw.of_entities(pilot, total, rate, largest)
     else:
         draw = Draw.of_rows(pilot.features, total, rate)
-    return Comparison(Chance(source, draw), sample), notes
+    return Comparison(Chance(source, draw, reference.replicates), sample), notes
 
 
-def _completed(sample: View, absent: Features, weight: float) -> View:
+def _completed(sample: View, absent: Features, weights: NDArray[np.float64]) -> View:
     """Let the pilot's rows stand in for the classes that the design leaves out."""
-    weights = np.full(len(absent), weight)
     held = sample.weights_at(slice(None))
     return View(
         sample.bins,

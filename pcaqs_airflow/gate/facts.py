@@ -6,12 +6,12 @@ import json
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from pcaqs_airflow.gate.report.model import Report
+from pcaqs_airflow.gate.report.model import Report, figure
 
 T = TypeVar("T")
 
 _HEADLINE_METRICS = ("kl", "energy", "mmd")
-_ASSERTION_BYTES, _REASON_BYTES = 1700, 1100
+_ASSERTION_BYTES, _REASON_BYTES, _ACCEPTED_BYTES = 1700, 1100, 450
 _REASONS_IN_ERROR = 6
 
 
@@ -31,6 +31,8 @@ def facts_of(report: Report, page: str) -> dict[str, Any]:
         },
         "assertions": _fitting(assertions, _ASSERTION_BYTES),
         "reasons": _fitting((_cut(reason, 400) for reason in report.reasons), _REASON_BYTES),
+        "accepted": _fitting((_cut(change, 200) for change in report.accepted), _ACCEPTED_BYTES),
+        "query_gains": {kind: float(figure(gain)) for kind, gain in report.query_gains.items()},
         "report": page,
     }
 

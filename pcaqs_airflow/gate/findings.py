@@ -10,7 +10,7 @@ import numpy as np
 from pcaqs_airflow.core.features import NULL_CODE
 from pcaqs_airflow.core.fidelity.columns import ROUNDING, Scores
 from pcaqs_airflow.gate.examination import Examination
-from pcaqs_airflow.gate.labels import category_name
+from pcaqs_airflow.gate.labels import describe_cells
 from pcaqs_airflow.gate.metrics import METRICS, check_metric
 from pcaqs_airflow.gate.report.model import Metric, figure
 
@@ -35,9 +35,14 @@ def find(
     title, meaning = METRICS[name]
     if examination.comparison is None:
         return Finding(Metric(title, meaning, None, passed=False), [str(examination.fault)])
+    reference = examination.reference
+    if name == "range" and len(reference.summary.lows) < len(reference.encoding.numbers):
+        reason = "The reference is from an older release, and has no ranges. Write it again."
+        return Finding(Metric(title, meaning, None, passed=False), [reason])
     scores = examination.comparison.scores(name, limit, gamma)
-    basis = "calibrated" if limit is None else "set"
-    if not len(scores.values):
+    basis = "set" if limit is not None else "fixed" if name == "range" else "calibrated"
+    # Without weights, or with weights that are only ratios, there is no sum to check.
+    if not len(scores.values) or (name == "weights" and examination.factor != 1):
         return Finding(Metric(title, meaning, 0.0, limit, None if limit is None else basis), [])
     if min_gain and (demanded := scores.random.max() / min_gain) < scores.limits.min():
         scores, basis = scores.limited_to(demanded), "min_gain"
@@ -45,7 +50,8 @@ def find(
     strains = scores.strains
     order = np.lexsort((-scores.values, -strains))
     worst, failed = order[0], order[: np.count_nonzero(strains > 1)]
-    pooled = scores.cells is None  # Worst cells differ in size, so their gaps do not add up.
+    # Worst cells differ in size, so their gaps do not add up.
+    pooled = scores.cells is None and scores.random.any()
     total = scores.values.sum()
     metric = Metric(
         title,
@@ -58,11 +64,13 @@ def find(
         column=" and ".join(_columns(examination, name, worst)) or None,
         passed=not len(failed),
     )
-    reasons = [_reason(examination, name, scores, line) for line in failed[:MOST_REASONS]]
+    # A fault in one column shows in all of its pairs.
+    most = 2 if name == "two_way" else MOST_REASONS
+    reasons = [_reason(examination, name, scores, line) for line in failed[:most]]
     if basis == "min_gain" and reasons:
         reasons[0] += f" Its gain over random is {figure(metric.gain)}, and min_gain={min_gain:g}."
-    if len(failed) > MOST_REASONS:
-        reasons.append(f"{title} is over its limit in {len(failed) - MOST_REASONS:,} more places.")
+    if len(failed) > most:
+        reasons.append(f"{title} is over its limit in {len(failed) - most:,} more places.")
     return Finding(metric, reasons)
 
 
@@ -77,32 +85,51 @@ def _columns(examination: Examination, name: str, line: int) -> list[str]:
 
 
 def _reason(examination: Examination, name: str, scores: Scores, line: int) -> str:
+    assert examination.comparison
     title, value, limit = METRICS[name][0], scores.values[line], scores.limits[line]
     names = [repr(label) for label in _columns(examination, name, line)]
     where = f"Column{'s' * (len(names) - 1)} {' and '.join(names)}" if names else "All columns"
     if math.isnan(value + limit):
         return f"{where}: {title} could not be computed."
-    sentence = f"{where}: {title} ({name}) is {figure(value)}, over its limit of {figure(limit)}."
+    cause = ""
     if name == "share" and scores.cells is not None:
-        sentence += f" {_cell_sentence(examination, line, int(scores.cells[line]))}"
-    return sentence
+        cause = _cell_cause(examination, line, int(scores.cells[line]))
+    elif name == "two_way":
+        cause = _two_way_cause(examination, names, line)
+    elif name == "range":
+        cause = " Some of the sample's values lie far outside the source's range."
+    elif name == "weights":
+        where, total = f"Column {examination.weight_column!r}", examination.reference.rows
+        share = examination.comparison.sample.summary.weight / total
+        cause = (
+            f" The weights add up to {share:.1%} of the source's rows, so totals would be wrong."
+        )
+    return (
+        f"{where}: {title} ({name}) is {figure(value)}, over its limit of {figure(limit)}.{cause}"
+    )
 
 
-def _cell_sentence(examination: Examination, line: int, cell: int) -> str:
+def _cell_cause(examination: Examination, line: int, cell: int) -> str:
     assert examination.comparison
-    histograms = examination.comparison.histograms
-    source, sample = histograms.source[line], histograms.sample[line]
     if line == examination.reference.bins.columns:
-        what, cell = "Rows with missing values are", NULL_CODE
-    elif cell == NULL_CODE:
-        what = "Nulls are"
-    elif not source[cell]:
-        what = "Values that the source lacks are"
-    elif line < len(examination.reference.encoding.numbers):
-        below, within = source[1:cell].sum(), source[cell]
-        low, high = np.array([below, below + within]) / source[1:].sum()
-        what = f"Values ranked from {low:.0%} to {high:.0%} are"
+        rows, cell = "with missing values", NULL_CODE
     else:
-        label = category_name(examination, line, cell)
-        what = "Some rare values are" if label is None else f"The value {label!r} is"
-    return f"{what} {sample[cell]:.2%} of the sample and {source[cell]:.2%} of the source."
+        rows = f"in which it is {describe_cells(examination, line, [cell])}"
+    histograms = examination.comparison.histograms
+    return _shares(rows, histograms.sample[line, cell], histograms.source[line, cell])
+
+
+def _two_way_cause(examination: Examination, names: list[str], line: int) -> str:
+    assert examination.comparison
+    tables, gaps = examination.comparison.chance.two_way, examination.comparison.two_way
+    if gaps.groups[line, 0] < 0:
+        return _shares("with values that go together in the source", *gaps.shares[line])
+    parts = []
+    for name, axis, group in zip(names, tables.pairs[line], gaps.groups[line], strict=True):
+        cells = np.flatnonzero(tables.lookups[axis] == group).tolist()
+        parts.append(f"{name} is {describe_cells(examination, tables.axes[axis], cells)}")
+    return _shares(f"in which {' and '.join(parts)}", *gaps.shares[line])
+
+
+def _shares(rows: str, sample: float, source: float) -> str:
+    return f" Rows {rows} are {sample:.2%} of the sample and {source:.2%} of the source."

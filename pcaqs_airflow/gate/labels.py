@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from pcaqs_airflow.core.features import FIRST_CATEGORY_CODE
+from pcaqs_airflow.core.features import NULL_CODE
 from pcaqs_airflow.gate.examination import Examination
 from pcaqs_airflow.io.encoding import CategoryColumn, NumberColumn, plain_type
 
@@ -18,6 +21,7 @@ _LONGEST_LABEL = 60
 _SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _DAY = 86_400
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_CLOCK = {_DAY: "", 3600: "%H:%M", 60: "%H:%M", 1: "%H:%M:%S", 1e-3: "%H:%M:%S.%f"}
 
 
 def category_name(examination: Examination, index: int, code: int) -> str | None:
@@ -26,59 +30,102 @@ def category_name(examination: Examination, index: int, code: int) -> str | None
     column = reference.encoding.columns[index]
     assert isinstance(column, CategoryColumn)
     least = max(LEAST_NAMED_ROWS, LEAST_NAMED_SHARE * reference.rows)
-    rare = reference.summary.cells[index, code] < least
-    listed = 0 <= code - FIRST_CATEGORY_CODE < len(column.vocabulary)
-    if rare or not listed or column.name in examination.private:
+    rare = reference.summary.cells[index, code] < least and not column.part
+    # A bucket pools values, so its count does not show that any one of them is common.
+    pooled = code >= column.first_bucket or not column.values_of(code)
+    if rare or pooled or column.name in examination.private:
         return None
-    text = column.vocabulary[code - FIRST_CATEGORY_CODE]
-    text = text.encode(errors="surrogateescape").decode(errors="replace")
+    text = column.values_of(code)[0].encode(errors="surrogateescape").decode(errors="replace")
     return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 3]}..."
 
 
-def number_texts(column: NumberColumn, kind: pa.DataType, features: list[float]) -> list[str]:
-    """Increasing values in feature units, as the column's own, rounded as far as they allow."""
-    kind = plain_type(kind.value_type if column.element is not None else kind)
-    values = [column.centre + column.scale * feature for feature in features]
+def describe_cells(examination: Examination, index: int, cells: list[int]) -> str:
+    """Some cells of one column, as words that follow "is" or "are". Numbers are given by rank."""
+    counts = examination.reference.summary.cells[index]
+    cells = [cell for cell in cells if counts[cell] or cells == [NULL_CODE]]
+    if not cells:
+        return "a value that the source lacks"
+    if cells == [NULL_CODE]:
+        return "null"
+    if index >= len(examination.reference.encoding.numbers):
+        name = category_name(examination, index, cells[0]) if len(cells) == 1 else None
+        return "one of some rare values" if name is None else repr(name)
+    ranks = np.r_[0, np.cumsum(counts[1:])] / counts[1:].sum()
+    if NULL_CODE in cells or np.count_nonzero(counts[cells[0] : cells[-1] + 1]) > len(cells):
+        return "one of some rare values"
+    return f"ranked from {ranks[cells[0] - 1]:.0%} to {ranks[cells[-1]]:.0%}"
+
+
+def bound_text(
+    column: NumberColumn, kind: pa.DataType, ordered: NDArray[np.float32], cut: float
+) -> tuple[str, bool]:
+    """The shortest value that parts the rows as `cut` does, and whether it lies below the cut.
+
+    Args:
+        ordered: Some of the column's features, sorted. One in 2,000 may change sides.
+    """
+    wanted, text = int(ordered.searchsorted(np.float32(cut))), ""
+    for feature, text in _roundings(column, kind, cut):
+        for is_below in (False, True):
+            found = int(ordered.searchsorted(feature, "right" if is_below else "left"))
+            if abs(found - wanted) <= len(ordered) // 2000:
+                return text, is_below
+    return text, False
+
+
+def value_text(
+    column: NumberColumn, kind: pa.DataType, feature: float, tolerance: float = 0
+) -> str:
+    """The shortest value that has this feature, to within `tolerance` standard deviations."""
+    roundings = list(_roundings(column, kind, feature))
+    most = max(tolerance, 3e-7 * abs(feature))  # Features are single precision.
+    close = (text for found, text in roundings if abs(found - feature) <= most)
+    return next(close, roundings[-1][1])
+
+
+def _roundings(
+    column: NumberColumn, kind: pa.DataType, feature: float
+) -> Iterator[tuple[np.float32, str]]:
+    """A value rounded more and more finely, each time as its feature and as text."""
+    kind = plain_type(plain_type(kind).value_type if column.element is not None else kind)
+    value = column.centre + column.scale * feature
+    for rounded, text in (
+        _times(kind, value) if pa.types.is_temporal(kind) else _numbers(kind, value)
+    ):
+        stored = float(np.float32(rounded)) if kind == pa.float32() else rounded
+        yield np.float32(min(max((stored - column.centre) / column.scale, -1e30), 1e30)), text
+
+
+def _numbers(kind: pa.DataType, value: float) -> Iterator[tuple[float, str]]:
     if pa.types.is_boolean(kind):
-        return [str(value > 0.5).lower() for value in values]
-    if pa.types.is_temporal(kind):
-        unit = _DAY if kind == pa.date32() else _SECONDS[getattr(kind, "unit", "ms")]
-        return _time_texts(kind, [value * unit for value in values])
-    # Features are single precision, so a value near 0 comes back as noise near 0.
-    values = [0.0 if abs(value) < 1e-6 * abs(value - column.centre) else value for value in values]
-    least = 0 if pa.types.is_integer(kind) else -math.inf
-    distinct = len({round(value) for value in values} if least == 0 else set(values))
-    for digits in range(3, 16):
-        texts = [_rounded(value, digits, least) for value in values]
-        if len(set(texts)) == distinct:
-            break
-    return texts
+        yield value > 0.5, str(value > 0.5).lower()
+        return
+    if not math.isfinite(value):
+        yield value, str(value)
+        return
+    yield 0.0, "0"
+    whole = pa.types.is_integer(kind)
+    for digits in range(1 if abs(value) < 10 else 2, 17):
+        rounded = float(f"{round(value) if whole else value:.{digits}g}")
+        yield rounded, f"{rounded:.0f}" if whole and abs(value) < 1e16 else f"{rounded:.15g}"
 
 
-def _rounded(value: float, digits: int, least_place: float) -> str:
-    if not (value and math.isfinite(value)):
-        return "0" if not value else str(value)
-    if not 1e-4 <= abs(value) < 1e12 and (least_place or abs(value) > 1):
-        return f"{value:.{digits}g}"
-    place = math.floor(math.log10(abs(value))) + 1 - digits
-    place = int(max(min(place, 0) if abs(value) < 1e4 else place, least_place))
-    text = f"{round(value, -place) + 0.0:.{max(-place, 0)}f}"
-    return text.rstrip("0").rstrip(".") if "." in text else text
-
-
-def _time_texts(kind: pa.DataType, seconds: list[float]) -> list[str]:
-    try:
-        if pa.types.is_duration(kind):
-            return [f"{value:.4g} s" for value in seconds]
-        moments = [_EPOCH + timedelta(seconds=round(value)) for value in seconds]
-    except OverflowError:
-        return [f"{value / _DAY / 365.2425 + 1970:.0f}" for value in seconds]
-    if pa.types.is_time(kind):
-        return [f"{moment:%H:%M:%S}" for moment in moments]
-    gaps = np.diff(seconds)
-    finest = gaps[gaps > 0].min(initial=np.inf)
-    if pa.types.is_date(kind) or finest >= 3 * _DAY:
-        return [f"{(moment + timedelta(hours=12)).date()}" for moment in moments]
-    layout = "%Y-%m-%d %H:%M" + (":%S" if finest < 120 else "")
-    zone = " UTC" if kind.tz else ""
-    return [f"{moment:{layout}}{zone}" for moment in moments]
+def _times(kind: pa.DataType, value: float) -> Iterator[tuple[float, str]]:
+    unit = _DAY if kind == pa.date32() else _SECONDS[getattr(kind, "unit", "ms")]
+    if pa.types.is_duration(kind):
+        yield from ((n / unit, f"{text} s") for n, text in _numbers(pa.float64(), value * unit))
+        return
+    with suppress(OverflowError):
+        for step, clock in list(_CLOCK.items())[pa.types.is_time(kind) :]:
+            seconds = round(value * unit / step) * step
+            moment = _EPOCH + timedelta(seconds=seconds)
+            day = "" if pa.types.is_time(kind) else str(moment.date())
+            zone = "UTC" if getattr(kind, "tz", None) else ""
+            yield (
+                seconds / unit,
+                " ".join(filter(None, [day, f"{moment:{clock}}" * bool(clock), zone])),
+            )
+            if pa.types.is_date(kind):
+                break
+        return
+    yield value, f"the year {value * unit / _DAY / 365.2425 + 1970:.0f}"

@@ -6,12 +6,10 @@ A new metric needs its words here, and its arithmetic in `core.fidelity`: an ent
 
 from __future__ import annotations
 
-import difflib
-
-from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config import GateConfig
 from pcaqs_airflow.core.fidelity.summary import MOST_PRODUCT_DIMENSIONS
 from pcaqs_airflow.core.fidelity.view import PAIRWISE_ROWS
-from pcaqs_airflow.errors import SettingsError
+from pcaqs_airflow.errors import SettingsError, did_you_mean
 
 METRICS = {
     "kl": (
@@ -29,6 +27,18 @@ METRICS = {
     "dependence": (
         "Dependence gap",
         "The change in how often two related columns are high or low together.",
+    ),
+    "two_way": (
+        "Two-way gap",
+        "The least likely difference in a table of two columns, in standard errors.",
+    ),
+    "range": (
+        "Range excess",
+        "How far values lie outside the source's range, as a share of the way from its median.",
+    ),
+    "weights": (
+        "Weight gap",
+        "How far the sum of the weights is from the source's row count, as a share of it.",
     ),
     "energy": (
         "Energy distance",
@@ -70,28 +80,25 @@ METRICS = {
         "The mean of KL, energy, MMD and squared Mahalanobis, each as a multiple of random's.",
     ),
 }
+_DEFAULTS = ("kl", "energy", "mmd", "share", "shift", "range", "dependence", "two_way", "js")
 
 
-def metric_limits(settings: Settings) -> dict[str, float | None]:
+def metric_limits(config: GateConfig) -> dict[str, float | None]:
     """The metrics to compute, each with its limit if one is set."""
     for option in ("metrics", "limits"):
-        for name in getattr(settings, option) or ():
+        for name in getattr(config, option) or ():
             check_metric(name, option)
-    limits = dict(settings.limits or {})
+    limits = dict(config.limits or {})
     for name in ("kl", "energy", "mmd"):
-        limit = getattr(settings, f"max_{name}")
+        limit = getattr(config, f"max_{name}")
         if limit is not None and limits.setdefault(name, limit) != limit:
             raise SettingsError(
                 f"max_{name}={limit} and limits[{name!r}]={limits[name]} disagree. Give one."
             )
-    # Whoever sets a limit on KL has chosen how far a column may stray.
-    beside_kl = () if "kl" in limits else ("share", "shift", "dependence")
-    names = ["kl", "energy", "mmd", *beside_kl, "js", *settings.metrics, *limits]
-    return {name: limits.get(name) for name in names}
+    return {name: limits.get(name) for name in [*_DEFAULTS, *config.metrics, *limits]}
 
 
 def check_metric(name: str, option: str) -> None:
     if name not in METRICS:
-        close = difflib.get_close_matches(name.lower(), METRICS, n=1)
-        remedy = f"Did you mean {close[0]!r}?" if close else f"Use: {', '.join(METRICS)}."
+        remedy = did_you_mean(name, METRICS) or f"Use: {', '.join(METRICS)}."
         raise SettingsError(f"{option} names {name!r}, which is not a metric. {remedy}")

@@ -8,6 +8,7 @@ from pcaqs_airflow import __version__
 from pcaqs_airflow.config import Settings
 from pcaqs_airflow.core.design import Design
 from pcaqs_airflow.engines import Engine, single_threaded_blas
+from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.gate.examination import Examination, examine
 from pcaqs_airflow.gate.gx.checkpoint import CheckpointResult, run_checkpoint
 from pcaqs_airflow.gate.gx.evidence import Evidence, SampleEvidence, streamed
@@ -16,6 +17,7 @@ from pcaqs_airflow.gate.gx.own_suite import own_expectations
 from pcaqs_airflow.gate.gx.user_frame import needed_frame
 from pcaqs_airflow.gate.gx.user_suite import user_expectations
 from pcaqs_airflow.gate.metrics import metric_limits
+from pcaqs_airflow.gate.queries import query_errors, query_gains, smallest_group
 from pcaqs_airflow.gate.reference import Reference
 from pcaqs_airflow.gate.repeats import find_repeats
 from pcaqs_airflow.gate.report.model import Drift, Metric, Report
@@ -59,11 +61,22 @@ class Gate:
         """
         settings = self.settings
         weight_column = design.weight_column if design else settings.weight_column
+        added = set(sample.schema.names) - set(reference.schema.names)
+        if not design and weight_column not in {*added, "sample_weight"}:
+            raise SettingsError(
+                f"weight_column={weight_column!r} must name a column that the sample has and the "
+                "source lacks. Correct the name, or leave it out."
+            )
         examination = replace(
             examine(reference, sample, self.engine, weight_column, design),
             private=frozenset([*settings.key, *settings.group_by]),
         )
-        own, repeats = own_expectations(settings, reference_uri, design, baseline_uri), None
+        limits = (
+            {**self.limits, "weights": self.limits.get("weights")}
+            if examination.weight_column
+            else self.limits
+        )
+        own, repeats = own_expectations(settings, reference_uri, design, baseline_uri, limits), None
         if source is not None and examination.comparison:
             repeats = find_repeats(examination, source, sample, self.engine)
             own.append(ExpectSampleNotToRepeatRows(reference_uri=reference_uri))
@@ -78,17 +91,30 @@ class Gate:
             reasons += why
             if assertion.own and "metric" in (details := result["result"].get("details", {})):
                 metrics[details["metric"]] = Metric(*(details[f.name] for f in fields(Metric)))
-        measured = examination.comparison is not None and metrics.keys() == self.limits.keys()
+        measured = examination.comparison is not None and metrics.keys() == limits.keys()
         with single_threaded_blas():
-            columns = column_reports(examination, self.limits) if measured else []
+            columns = column_reports(examination, limits) if measured else []
+        queries = query_errors(examination) if measured else []
+        accepted = drift.problems if drift and drift.accepted else []
         report = Report(
             passed=checkpoint.success,
-            verdict=verdict_of(examination, assertions, metrics),
+            verdict=verdict_of(examination, assertions, metrics, accepted),
             reasons=list(dict.fromkeys(reasons)),
-            notes=[*(design.notes if design else ()), *examination.notes, *caveats(examination)],
+            notes=[
+                *(design.notes if design else ()),
+                *examination.notes,
+                *caveats(examination, design),
+            ],
             rows=examination.rows,
             source_rows=reference.rows,
-            weighted=examination.weighted,
+            weighted=bool(examination.weight_column),
+            weight_column=examination.weight_column,
+            factor=examination.factor if measured else None,
+            smallest_group=smallest_group(examination) if measured else None,
+            queries=queries,
+            query_gains=query_gains(queries),
+            refresh=design.refresh if design else None,
+            accepted=accepted,
             metrics=metrics if examination.comparison else {},
             assertions=assertions,
             columns=columns,

@@ -6,7 +6,7 @@ import logging
 from dataclasses import replace
 
 from pcaqs_airflow.errors import ArtifactError
-from pcaqs_airflow.gate.gx.evidence import load
+from pcaqs_airflow.gate.reference import load
 from pcaqs_airflow.gate.report.model import Drift
 from pcaqs_airflow.gate.source_checks.drift import FIRST_RUN, Baseline, measure_drift
 from pcaqs_airflow.io.sink import PublicationMarker

@@ -61,7 +61,7 @@ def validate(job: Job) -> dict[str, Any]:
     result = attempt.finish(facts_of(report, page), files)
     if not report.passed:
         raise GateRefusedError(refusal(report, page), result)
-    log.info("%s Report: %s", report.verdict, page)
+    log.info(report.verdict)
     return result
 
 

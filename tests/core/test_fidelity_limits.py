@@ -1,5 +1,7 @@
 """The calibrated limits against simulation, under every design."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -9,10 +11,10 @@ from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.fidelity.columns import Scores
 from pcaqs_airflow.core.fidelity.comparison import CALIBRATED, Chance, Comparison
 from pcaqs_airflow.core.fidelity.distances import chi_square_sum_quantile
-from pcaqs_airflow.core.fidelity.fitting import choose_bins
 from pcaqs_airflow.core.fidelity.repeats import count_repeats
 from pcaqs_airflow.core.fidelity.units import Draw
 from pcaqs_airflow.core.fidelity.view import View
+from tests.core.fidelity import bins_of
 
 TRIALS = 100
 
@@ -20,12 +22,12 @@ TRIALS = 100
 def view_of(numbers):
     numbers = (numbers - np.median(numbers, axis=1, keepdims=True)) / numbers.std(1, keepdims=True)
     features = Features(numbers.astype(np.float32), np.empty((0, numbers.shape[1]), np.uint8))
-    return View.of(features, choose_bins(features, np.zeros(len(numbers), bool), 2, seed=0))
+    return View.of(features, bins_of(features))
 
 
-def strain(chance, rows, weights=None):
+def strain(chance, whole, rows, weights=None):
     """The sample's worst value over its limit."""
-    sample = View.of(chance.source.features.take(rows), chance.source.bins, weights)
+    sample = View.of(whole.take(rows), chance.source.bins, weights)
     comparison = Comparison(chance, sample)
     return max(comparison.scores(name).strains.max(initial=0) for name in CALIBRATED)
 
@@ -61,8 +63,10 @@ def test_honest_samples_pass_but_not_by_a_mile(shape, total, size):
         numbers[:, 50:] = 0
     source = view_of(numbers)
     pilot = source.features.take(np.arange(0, total, total // 20_000 + 1))
-    chance = Chance(source, Draw.of_rows(pilot, total, size / total))
-    strains = [strain(chance, rng.choice(total, size, False)) for _ in range(TRIALS)]
+    chance = Chance(replace(source, features=pilot), Draw.of_rows(pilot, total, size / total))
+    strains = [
+        strain(chance, source.features, rng.choice(total, size, False)) for _ in range(TRIALS)
+    ]
     assert 0.4 < max(strains) <= 1
 
 
@@ -73,8 +77,10 @@ def test_weights_are_allowed_for_and_needed():
     chances = np.where(rare, 1, 0.05)
     chance = Chance(source, Draw.of_rows(source.features, 20_000, chances))
     draws = [np.flatnonzero(rng.random(20_000) < chances) for _ in range(TRIALS)]
-    assert 0.4 < max(strain(chance, rows, 1 / chances[rows]) for rows in draws) <= 1
-    assert strain(chance, draws[0]) > 1
+    assert (
+        0.4 < max(strain(chance, source.features, rows, 1 / chances[rows]) for rows in draws) <= 1
+    )
+    assert strain(chance, source.features, draws[0]) > 1
 
 
 @pytest.mark.parametrize("sizes", ["even", "heavy-tailed"])
@@ -86,19 +92,22 @@ def test_entities_are_allowed_for(sizes):
     numbers = rng.normal(size=(3, len(owners))) * [[0], [1], [1]]
     numbers[:2] += traits[owners]
     source = view_of(numbers)
+    whole = source.features
     seen = np.flatnonzero((rng.random(count) < 0.15)[owners])
     pilot = Pilot(source.features.take(seen), owners[seen])
     largest = np.sort(rows_of)[-100:].astype(np.int64)
+    source = replace(source, features=pilot.features, entities=pilot.entities)
+    source = replace(source, largest_entity=largest.max())
     chance = Chance(source, Draw.of_entities(pilot, len(owners), 0.2, largest))
 
     def rows(order):
         return np.flatnonzero((order.argsort().argsort() < count // 5)[owners])
 
     draws = [rows(rng.random(count)) for _ in range(TRIALS)]
-    assert max(strain(chance, drawn) for drawn in draws) <= 1
-    assert strain(chance, rows(traits)) > 1
-    as_rows = Chance(source, Draw.of_rows(source.features, len(owners), 0.2))
-    assert strain(as_rows, draws[0]) > 1
+    assert max(strain(chance, whole, drawn) for drawn in draws) <= 1
+    assert strain(chance, whole, rows(traits)) > 1
+    as_rows = Chance(source, Draw.of_rows(whole, len(owners), 0.2))
+    assert strain(as_rows, whole, draws[0]) > 1
 
 
 @pytest.mark.parametrize("limit", [None, 1.0])

@@ -10,10 +10,10 @@ from scipy.spatial import distance
 
 from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.fidelity.comparison import Chance, Comparison
-from pcaqs_airflow.core.fidelity.fitting import choose_bins
 from pcaqs_airflow.core.fidelity.summary import summarise
 from pcaqs_airflow.core.fidelity.units import Draw
 from pcaqs_airflow.core.fidelity.view import View
+from tests.core.fidelity import bins_of
 
 ROWS, COLUMNS = 1500, 6
 
@@ -30,7 +30,7 @@ def points():
 def source(points):
     codes = np.random.default_rng(1).integers(0, 6, (1, ROWS), np.uint8)
     features = Features(np.ascontiguousarray(points.T, np.float32), codes)
-    return View.of(features, choose_bins(features, np.zeros(COLUMNS, bool), 6, seed=0))
+    return View.of(features, bins_of(features))
 
 
 def compared(source, rows, weights=None):
@@ -129,4 +129,7 @@ def test_merged_summaries_equal_that_of_the_whole(source, pieces):
     assert merged.rows == ROWS
     assert_array_equal(merged.cells, source.summary.cells)
     assert np.abs(merged.slots - source.summary.slots).sum() <= 10  # Rounding at an edge.
+    assert_array_equal([merged.lows, merged.highs], [source.summary.lows, source.summary.highs])
+    assert_allclose(merged.totals, source.summary.totals, atol=1e-9)
+    assert_allclose(merged.group_sums, source.summary.group_sums, atol=1e-9)
     assert_allclose(merged.products, source.summary.products, atol=0.01)

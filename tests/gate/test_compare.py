@@ -29,7 +29,7 @@ def draw(frame=SOURCE, rows=1000):
 FAULTS = {
     "shifted": (lambda s: draw(s).assign(x=lambda d: d.x + 0.3), "'x': Rank shift"),
     "no tail": (lambda s: draw(s[s.amount < s.amount.quantile(0.95)]), "ranked from 96% to 100%"),
-    "no category": (lambda s: draw(s[s.colour != "blue"]), "'blue' is 0.00%"),
+    "no category": (lambda s: draw(s[s.colour != "blue"]), "is 'blue' are 0.00%"),
     "no nulls": (lambda s: draw(s.dropna()), "'delay': Share gap"),
     "shuffled": (lambda s: draw(s).assign(y=lambda d: d.y.to_numpy()[::-1]), "'x' and 'y'"),
     "first rows": (lambda s: s.head(1000), "'id'"),
@@ -66,9 +66,8 @@ def test_nulls_scattered_over_many_columns_must_stay():
     rng = np.random.default_rng(0)
     source = pd.DataFrame(rng.normal(size=(6000, 50))).add_prefix("c")
     source = source.mask(rng.random(source.shape) < 0.001)
-    assert (
-        "Rows with missing values are 0.00%" in compare(source, draw(source.dropna())).reasons[-1]
-    )
+    reasons = compare(source, draw(source.dropna())).reasons
+    assert "Rows with missing values are 0.00%" in " ".join(reasons)
 
 
 def test_ten_rows_pass_as_weak_evidence():
@@ -144,7 +143,13 @@ def test_a_weighted_sample_is_judged_with_its_weights():
 
 @pytest.mark.parametrize(
     "options",
-    [{"max_kl": 1e-6}, {"max_energy": 1e-9}, {"max_mmd": 1e-9}, {"min_gain": 10}]
+    [
+        {"max_kl": 1e-6},
+        {"max_energy": 1e-9},
+        {"max_mmd": 1e-9},
+        {"min_gain": 10},
+        {"limits": {"two_way": 0.1}},
+    ]
     + [{"limits": {name: 1e-9}} for name in ("js", "share", "wasserstein")],
 )
 def test_a_set_limit_refuses_an_honest_sample(options):
@@ -154,8 +159,14 @@ def test_a_set_limit_refuses_an_honest_sample(options):
     assert "chance" not in report.verdict
 
 
-def test_loose_limits_replace_the_calibrated_ones():
-    assert compare(SOURCE, draw(SOURCE.dropna()), max_kl=1, max_energy=1, max_mmd=1).passed
+def test_each_loose_limit_replaces_only_its_own_calibrated_one():
+    complete = draw(SOURCE.dropna())
+    refused = compare(SOURCE, complete, max_kl=1)
+    assert refused.metrics["kl"].passed
+    assert not refused.metrics["share"].passed
+    assert refused.metrics.keys() == compare(SOURCE, complete).metrics.keys()
+    limits = {"share": 1, "two_way": 100}
+    assert compare(SOURCE, complete, max_kl=1, max_energy=1, max_mmd=1, limits=limits).passed
 
 
 def test_a_refusal_near_its_limit_says_that_it_may_be_chance():

@@ -93,7 +93,7 @@ def test_a_passed_run_shows_every_part(show, passed):
     sections = page.eval_on_selector_all("section", "all => all.map(each => each.id)")
     links = page.eval_on_selector_all("nav a", "all => all.map(each => each.hash.slice(1))")
     assert sections == ["verdict", *links]
-    assert links == ["metrics", "columns", "shares", "drift", "components", "checks", "run"]
+    assert links == ["use", "metrics", "columns", "shares", "drift", "components", "checks", "run"]
     assert passed.source_version in page.inner_text("#run")
     assert page.locator("#timings tbody th").all_inner_texts() == list(passed.timings)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pcaqs_airflow.core.features import NULL_CODE, Features
+from pcaqs_airflow.core.features import Features
+from pcaqs_airflow.core.fidelity.cells import column_cells, null_counts
 from pcaqs_airflow.core.jit import kernel
 
 CLIP = 64.0
@@ -16,8 +17,6 @@ CLIP = 64.0
 
 SLOTS = 255
 """Bins along each projection. Odd, so that rows at the median never sit on an edge."""
-
-_BLOCK = 2048
 
 
 @dataclass(frozen=True)
@@ -90,6 +89,11 @@ class Bins:
         splits: (columns,) A row is high in a column if its cell is above this.
         pairs: (pairs, 2) Columns that go together. A pair's cell is 1 if just one is high.
         least_nulls: The fewest missing values that a row has. One with more is incomplete.
+        single_values: (number columns, width) The cells that are cut around one common value.
+        families: (columns,) A date and its calendar parts have the same number here.
+        grouping, averaged: The columns whose group averages are measured for the report.
+
+    The last four are empty in a reference that release 0.2.0 wrote.
     """
 
     edges: NDArray[np.float32]
@@ -99,6 +103,10 @@ class Bins:
     least_nulls: int
     space: Space
     projections: Projections
+    single_values: NDArray[np.bool_] = field(default_factory=lambda: np.empty((0, 0), bool))
+    families: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    grouping: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    averaged: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
 
     @property
     def columns(self) -> int:
@@ -109,59 +117,13 @@ class Bins:
         """A line is a column, then whether the row is incomplete (cell 0), then a pair."""
         return self.columns + 1 + len(self.pairs)
 
-    def cells(self, features: Features) -> NDArray[np.uint8]:
-        """(lines, rows)"""
-        cells = column_cells(features, self.edges, spare=self.lines - self.columns)
+    def cells(self, features: Features) -> tuple[NDArray[np.uint8], NDArray[np.float64]]:
+        """The cells, of shape (lines, rows), and the facts that `column_cells` gives."""
+        cells, facts = column_cells(features, self.edges, spare=self.lines - self.columns)
         cells[self.columns] = null_counts(cells[: self.columns]) <= self.least_nulls
-        high = cells[: self.columns] > self.splits[:, None]
-        for out, (first, second) in zip(cells[self.columns + 1 :], self.pairs, strict=True):
-            np.not_equal(high[first], high[second], out=out.view(bool))
-        return cells
-
-
-def column_cells(
-    features: Features, edges: NDArray[np.float32], spare: int = 0
-) -> NDArray[np.uint8]:
-    """Each column's cells, followed by `spare` unfilled array rows."""
-    numbers, categories = len(features.numbers), len(features.codes)
-    cells = np.empty((numbers + categories + spare, len(features)), np.uint8)
-    _bin(features.numbers, edges, cells)
-    cells[numbers : numbers + categories] = features.codes
-    return cells
-
-
-def null_counts(cells: NDArray[np.uint8]) -> NDArray[np.uint16]:
-    counts = np.zeros(cells.shape[1], np.uint16)
-    for column in np.flatnonzero(cells.min(axis=1, initial=1) == NULL_CODE):
-        counts += cells[column] == NULL_CODE
-    return counts
-
-
-@kernel
-def _bin(
-    numbers: NDArray[np.float32], edges: NDArray[np.float32], cells: NDArray[np.uint8]
-) -> None:
-    # Comparing a block with four edges at a time vectorises, which a binary search does not.
-    passed = np.empty(_BLOCK, np.float32)
-    one, zero = np.float32(1), np.float32(0)
-    for column in range(len(numbers)):
-        for start in range(0, numbers.shape[1], _BLOCK):
-            values = numbers[column, start : start + _BLOCK]
-            for row in range(len(values)):
-                passed[row] = zero if math.isnan(values[row]) else one
-            for edge in range(0, edges.shape[1], 4):
-                a, b = edges[column, edge], edges[column, edge + 1]
-                c, d = edges[column, edge + 2], edges[column, edge + 3]
-                if a == np.inf:
-                    break
-                for row in range(len(values)):
-                    value = values[row]
-                    low = (one if value >= a else zero) + (one if value >= b else zero)
-                    high = (one if value >= c else zero) + (one if value >= d else zero)
-                    passed[row] += low + high
-            out = cells[column, start : start + _BLOCK]
-            for row in range(len(values)):
-                out[row] = np.int32(passed[row])
+        for out, pair in zip(cells[self.columns + 1 :], self.pairs, strict=True):
+            np.not_equal(*(cells[one] > self.splits[one] for one in pair), out=out.view(bool))
+        return cells, facts
 
 
 @kernel

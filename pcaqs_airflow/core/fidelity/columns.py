@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from scipy import special
 
 from pcaqs_airflow.core.fidelity.noise import Noise
+from pcaqs_airflow.core.fidelity.summary import Summary
 from pcaqs_airflow.core.fidelity.units import FALSE_ALARM_RATE
 
 Array = NDArray[np.float64]
@@ -19,6 +20,8 @@ ROUNDING = 1e-12
 """Errors below this are those of arithmetic."""
 
 _BISECTIONS = 40
+_RANGE_LIMIT = 0.1  # Rows of the source score 0. The rest leaves room for rounding.
+_LEAST_SPAN = 0.01  # In standard deviations, for a column whose median is its end.
 
 
 @dataclass(frozen=True)
@@ -143,6 +146,18 @@ def shifts(histograms: Histograms) -> Scores:
     jump = np.abs(ranks).max(axis=1, initial=0) / noise.line_rows
     limits = np.sqrt(2 * exponent * variance / noise.line_rows) + exponent * jump / 3
     return Scores(values, limits, np.sqrt(2 / np.pi * variance.clip(0) / noise.usual_rows))
+
+
+def range_excess(source: Summary, sample: Summary) -> Scores:
+    """How far each number column's values pass the source's lowest or highest one.
+
+    The unit is the distance from the median, which features put at 0, to that end of the range.
+    """
+    ends, reached = np.array([-source.lows, source.highs]), np.array([-sample.lows, sample.highs])
+    ends = np.where(np.isinf(ends), np.inf, ends)  # `share` judges a column that was all null.
+    excess = np.maximum(reached - ends, 0) / np.maximum(np.abs(ends), _LEAST_SPAN)
+    values = excess.max(axis=0)
+    return Scores(values, np.full(len(values), _RANGE_LIMIT), np.zeros(len(values)))
 
 
 def _gap_sds(histograms: Histograms) -> Array:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,10 +15,12 @@ from pcaqs_airflow.core.fidelity.columns import ROUNDING, Histograms, Scores
 from pcaqs_airflow.core.fidelity.distances import Distance
 from pcaqs_airflow.core.fidelity.geometry import MEASURES
 from pcaqs_airflow.core.fidelity.noise import Noise, cell_noise
-from pcaqs_airflow.core.fidelity.units import Draw
+from pcaqs_airflow.core.fidelity.summary import Summary
+from pcaqs_airflow.core.fidelity.two_way import TwoWayGaps, TwoWayTables
+from pcaqs_airflow.core.fidelity.units import FALSE_ALARM_RATE, Draw
 from pcaqs_airflow.core.fidelity.view import View
 
-CALIBRATED = ("kl", "share", "shift", "dependence", "energy", "mmd")
+CALIBRATED = ("kl", "share", "shift", "dependence", "two_way", "energy", "mmd")
 
 _BY_LINE = {
     "kl": columns.kl,
@@ -32,15 +35,24 @@ Key = tuple[str, float | None]
 
 @dataclass(frozen=True)
 class Chance:
-    """How honest samples of one source and design vary. It does not depend on their values."""
+    """How honest samples of one source and design vary. It does not depend on their values.
+
+    Attributes:
+        replicates: If the source's summary is an estimate, others that are as likely to be true.
+    """
 
     source: View
     draw: Draw
+    replicates: Sequence[Summary] = ()
     _distances: dict[Key, Distance] = field(default_factory=dict, repr=False)
 
     @cached_property
     def noise(self) -> Noise:
         return cell_noise(self.source.summary.cell_shares, self.source.bins, self.draw)
+
+    @cached_property
+    def two_way(self) -> TwoWayTables:
+        return TwoWayTables.of(self.source)
 
     def distance(self, metric: str, gamma: float | None) -> Distance:
         if (metric, gamma) not in self._distances:
@@ -76,7 +88,7 @@ class Comparison:
             return columns.largest_gaps(self._lines(metric)).limited_to(limit)
         key = (metric, gamma if metric in ("mmd", "composite") else None)
         if key not in self._known:
-            self._known[key] = self._compute(*key)
+            self._known[key] = self._with_source_error(self._compute(*key), *key)
         return self._known[key] if limit is None else self._known[key].limited_to(limit)
 
     def columns_of(self, metric: str) -> NDArray[np.int64]:
@@ -84,6 +96,10 @@ class Comparison:
         bins = self.source.bins
         if metric == "dependence":
             return bins.pairs
+        if metric == "two_way":
+            return self.chance.two_way.columns
+        if metric == "range":
+            return np.arange(len(self.source.summary.lows))[:, None]
         lines = len(self._lines(metric).source) if metric in _BY_LINE else 0
         return np.arange(min(lines, bins.columns))[:, None]
 
@@ -91,6 +107,10 @@ class Comparison:
     def histograms(self) -> Histograms:
         source, sample = self.source.summary, self.sample.summary
         return Histograms(source.cell_shares, sample.cell_shares, source.rows, self.chance.noise)
+
+    @cached_property
+    def two_way(self) -> TwoWayGaps:
+        return self.chance.two_way.gaps(self.sample, self.chance.draw)
 
     def _lines(self, metric: str) -> Histograms:
         bins = self.source.bins
@@ -103,6 +123,12 @@ class Comparison:
     def _compute(self, metric: str, gamma: float | None) -> Scores:
         if metric in _BY_LINE:
             return _BY_LINE[metric](self._lines(metric))
+        if metric == "two_way":
+            return self.two_way.scores
+        if metric == "range":
+            return columns.range_excess(self.source.summary, self.sample.summary)
+        if metric == "weights":
+            return self._weight_gap()
         if metric == "composite":
             return self._composite(gamma)
         if not self.source.bins.space.dimensions:
@@ -110,6 +136,29 @@ class Comparison:
         if metric in MEASURES:
             return MEASURES[metric].score(self.source, self.sample, self._variance)
         return self.chance.distance(metric, gamma).score(self.sample.summary.slot_shares)
+
+    def _with_source_error(self, scores: Scores, metric: str, gamma: float | None) -> Scores:
+        """Add what the error of an estimated source adds, on average, to the true distance."""
+        errors = []
+        for other in self.chance.replicates:
+            if metric in ("energy", "mmd") and self.source.bins.space.dimensions:
+                errors.append(self.chance.distance(metric, gamma).score(other.slot_shares).values)
+            elif metric in ("kl", "js"):
+                shares = self._lines(metric).source
+                squares = np.square(other.cell_shares[: len(shares)] - shares)
+                terms = squares / np.where(shares > 0, shares, np.inf)
+                errors.append(terms.sum(axis=1) / (2 if metric == "kl" else 8))
+        return replace(scores, values=scores.values + np.mean(errors, axis=0)) if errors else scores
+
+    def _weight_gap(self) -> Scores:
+        """How far the weights' sum is from the source's rows, with Bernstein's bound."""
+        draw, exponent = self.chance.draw, math.log(2 / FALSE_ALARM_RATE)
+        # Independent draws vary more than draws of a fixed size do.
+        variance = draw.copies @ (draw.sizes**2 * (1 / draw.probabilities - 1))
+        variance += np.square(draw.giants).sum() / draw.fraction
+        limit = math.sqrt(2 * exponent * variance) + exponent * draw.largest_jump / 3
+        gap = abs(self.sample.summary.weight / self.source.summary.rows - 1)
+        return Scores.single(gap, math.nan, limit)
 
     @property
     def _variance(self) -> float:

@@ -3,38 +3,65 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pcaqs_airflow.core.features import Features
-from pcaqs_airflow.core.fidelity.bins import Bins, Projections, Space, column_cells, null_counts
+from pcaqs_airflow.core.fidelity.bins import Bins, Projections, Space
+from pcaqs_airflow.core.fidelity.cells import column_cells, null_counts
+from pcaqs_airflow.core.fidelity.edges import choose_edges
+from pcaqs_airflow.core.randomness import stream
 
-_STREAM = 0x6A7E  # Keeps these draws apart from the sampler's, which have the same seed.
-_QUANTILE_BINS = 23  # A prime, so that no sampler's bins line up with these.
-_ATOM_SHARE = 0.01
-_MOST_ATOMS = 40
-_ATOM_MARGIN = 1e-3
 _LEAST_CORRELATION = 0.1
 _MOST_INDICATORS = 64
 _LEAST_DIRECTIONS, _MOST_DIRECTIONS = 56, 128
 _SPREAD_RANGE = (0.25, 16.0)  # In units of the typical spread along a projection.
 _BIN_ROWS, _SHAPE_ROWS, _BANDWIDTH_ROWS = 16_384, 4096, 1024
+_MOST_GROUPING, _MOST_AVERAGED = 6, 8
+_MOST_GROUP_VALUES = 24
 
 
-def choose_bins(
-    pilot: Features, identifiers: NDArray[np.bool_], most_codes: int, seed: int
-) -> Bins:
-    """`identifiers` marks the number columns that distances ignore."""
-    rng = np.random.default_rng([seed, _STREAM])
+@dataclass(frozen=True)
+class ColumnRoles:
+    """What the values alone do not tell about the columns. The number columns come first.
+
+    Attributes:
+        identifiers, times: (number columns,) Which are ids, and which are dates or times.
+        families: (columns,) A date and its calendar parts have the same number here.
+        labelled: The category columns whose codes stand for named values, best groups first.
+        most_codes: Every code is below this.
+    """
+
+    identifiers: NDArray[np.bool_]
+    times: NDArray[np.bool_]
+    families: NDArray[np.int64]
+    labelled: list[int]
+    most_codes: int
+
+
+def choose_bins(pilot: Features, roles: ColumnRoles, seed: int) -> Bins:
+    """The pilot's rows must be in the source's order, which shows the columns that are sorted."""
+    rng, growing = stream(seed, "gate bins"), roles.identifiers | roles.times
     order = rng.permutation(len(pilot))
-    edges = _edges(pilot.numbers.take(np.sort(order[:_BIN_ROWS]), axis=1))
-    width = max(edges.shape[1] + 2, most_codes)
+    edges, single = choose_edges(pilot.numbers.take(np.sort(order[:_BIN_ROWS]), axis=1), growing)
+    width = max(single.shape[1], roles.most_codes)
+    single = np.pad(single, ((0, 0), (0, width - single.shape[1])))
     some = pilot.take(order[:_SHAPE_ROWS])
-    cells = column_cells(some, edges)
-    space = _space(pilot, identifiers)
-    projections = _projections(space.points(some), rng)
-    return Bins(edges, width, *_pairs(cells), int(null_counts(cells).min()), space, projections)
+    cells, _ = column_cells(some, edges)
+    space = _space(pilot, roles.identifiers)
+    return Bins(
+        edges,
+        width,
+        *_pairs(cells, roles.families),
+        int(null_counts(cells).min()),
+        space,
+        _projections(space.points(some), rng),
+        single,
+        roles.families,
+        *_query_columns(some, roles, [c for c in space.numbers.tolist() if not growing[c]]),
+    )
 
 
 def squared_distances(
@@ -48,38 +75,27 @@ def squared_distances(
     return np.maximum(squares, 0, out=squares)
 
 
-def _edges(numbers: NDArray[np.float32]) -> NDArray[np.float32]:
-    found = [_column_edges(values[~np.isnan(values)]) for values in np.sort(numbers, axis=1)]
-    most = 4 * math.ceil(max(map(len, found), default=0) / 4)  # The kernel takes four at a time.
-    edges = np.full((len(found), most), np.inf, np.float32)
-    for out, column in zip(edges, found, strict=True):
-        out[: len(column)] = column
-    return edges
+def _query_columns(
+    some: Features, roles: ColumnRoles, amounts: list[int]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """A few columns to group by and a few to average, since each pair costs time on every row."""
+    values = {column: len(np.unique(some.numbers[column])) for column in amounts}
+    few = [c for c in amounts if 1 < values[c] <= min(_MOST_GROUP_VALUES, len(some) / 2)]
+    varied = [c for c in roles.labelled if np.ptp(some.codes[c - len(some.numbers)])]
+    texts = [column for column in varied if roles.families[column] == column]
+    # Two places are kept for other kinds of groups, if the table has them.
+    grouping = dict.fromkeys([*texts[: _MOST_GROUPING - 2], *few[:1], *varied[len(texts) :][:1]])
+    grouping |= dict.fromkeys([*texts, *few, *varied])
+    many = [column for column in amounts if column not in few]
+    if len(many) > _MOST_AVERAGED:
+        many = [many[place * len(many) // _MOST_AVERAGED] for place in range(_MOST_AVERAGED)]
+    averaged = (many or few[::-1])[:_MOST_AVERAGED] if grouping else []
+    return np.array(list(grouping)[:_MOST_GROUPING], np.int64), np.array(averaged, np.int64)
 
 
-def _column_edges(ordered: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Quantile cuts, and a tight bin around each common value, so that any change to it shows."""
-    if not len(ordered):
-        return ordered
-    starts = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])
-    values, counts = ordered[starts], np.diff(starts, append=len(ordered))
-    common = np.flatnonzero(counts >= max(2, _ATOM_SHARE * len(ordered)))
-    atoms = common[np.argsort(-counts[common], kind="stable")[:_MOST_ATOMS]]
-    gaps = np.diff(values)
-    gaps = np.r_[gaps[:1], gaps, gaps[-1:]] if len(gaps) else np.ones(2, np.float32)
-    margins = np.float32(_ATOM_MARGIN) * gaps
-    below = values[atoms] - margins[atoms]
-    above = np.maximum(values[atoms] + margins[atoms + 1], np.nextafter(values[atoms], np.inf))
-
-    counts[atoms] = 0
-    running = np.cumsum(counts)
-    bins = min(_QUANTILE_BINS, math.ceil(2 * _QUANTILE_BINS * running[-1] / len(ordered)))
-    last = np.searchsorted(running, running[-1] * np.arange(1, bins) / bins)
-    last = last[last < len(values) - 1]
-    return np.unique(np.r_[below, above, values[last + 1] - gaps[last + 1] / 2])
-
-
-def _pairs(cells: NDArray[np.uint8]) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+def _pairs(
+    cells: NDArray[np.uint8], families: NDArray[np.int64]
+) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """Split each column as evenly as it allows, and pair it with the one that it follows most."""
     rows = cells.shape[1]
     splits = np.array(
@@ -89,7 +105,7 @@ def _pairs(cells: NDArray[np.uint8]) -> tuple[NDArray[np.uint8], NDArray[np.int6
     high -= high.mean(axis=1, keepdims=True)
     high /= np.maximum(np.linalg.norm(high, axis=1, keepdims=True), 1e-6)
     strength = np.abs(high @ high.T)
-    np.fill_diagonal(strength, 0)
+    strength[families[:, None] == families] = 0
     columns = np.flatnonzero(strength.max(axis=1) > _LEAST_CORRELATION)
     pairs = np.sort(np.column_stack([columns, strength.argmax(axis=1)[columns]]), axis=1)
     return splits, np.unique(pairs, axis=0)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pcaqs_airflow.core.fidelity.columns import Scores
 from pcaqs_airflow.core.fidelity.fitting import squared_distances
 from pcaqs_airflow.core.fidelity.view import PAIRWISE_ROWS, View
+from pcaqs_airflow.core.randomness import stream
 
 Array = NDArray[np.float64]
 
@@ -70,7 +71,7 @@ def pairwise_difference(source: View, sample: View) -> float:
 
 
 def _pair_distances(view: View) -> tuple[Array, Array]:
-    rows = np.random.default_rng(0).permutation(len(view.features))[:PAIRWISE_ROWS]
+    rows = stream(0, "gate pairwise").permutation(len(view.features))[:PAIRWISE_ROWS]
     if len(rows) < 2:
         return np.zeros(1), np.ones(1)
     points, weights = view.bins.space.points(view.features.take(rows)), view.weights_at(rows)
@@ -97,7 +98,7 @@ class Measure:
         size = min(sample.summary.rows, held // 2)
         if not size:
             return 0.0
-        rng, scores = np.random.default_rng(0), []
+        rng, scores = stream(0, "gate trials"), []
         for _ in range(_TRIALS):
             rows = rng.choice(held, size, replace=False)
             weights = None if pilot.weights is None else pilot.weights[rows]

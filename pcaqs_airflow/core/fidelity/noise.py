@@ -39,7 +39,7 @@ def cell_noise(shares: Array, bins: Bins, draw: Draw) -> Noise:
         rows = np.full(shares.shape, draw.effective_units)
         return Noise(rows[:, 0], rows, rows[:, 0], draw.fraction)
     spread = _Spread(draw)
-    cells = bins.cells(spread.draw.features)
+    cells, _ = bins.cells(spread.draw.features)
     usual, by_cell, by_line = zip(*map(spread.of_line, cells, shares), strict=True)
     return Noise(1 / np.array(usual), 1 / np.array(by_cell), 1 / np.array(by_line), draw.fraction)
 
@@ -52,7 +52,7 @@ class _Spread:
         self.sizes = draw.sizes
         self.fraction = float(whole.probabilities.min())
         jumps = whole.sizes / whole.probabilities
-        self.largest_jump = max(jumps.max(), whole.giants.max(initial=0) / self.fraction)
+        self.largest_jump = whole.largest_jump
         self.row_mass = draw.copies[draw.units] * draw.shares
         self.thinning = draw.thinning
         self.least_variance = draw.least_variance

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from pcaqs_airflow.core.design import Pilot
 from pcaqs_airflow.core.features import Features
+from pcaqs_airflow.core.randomness import stream
 
 FALSE_ALARM_RATE = 1e-4
 """What each calibrated metric may refuse of honest random samples, over all its columns."""
@@ -62,11 +63,18 @@ class Draw:
 
     @classmethod
     def of_entities(
-        cls, pilot: Pilot, source_rows: int, rate: float, largest: NDArray[np.int64] | None = None
+        cls,
+        pilot: Pilot,
+        source_rows: int,
+        probabilities: float | NDArray[np.float64],
+        largest: NDArray[np.int64] | None = None,
     ) -> Draw:
-        """`largest` has the row counts of the source's largest entities, if they are known."""
+        """`probabilities` is that of all entities, or that of each pilot row's entity.
+
+        `largest` has the row counts of the source's largest entities, if they are known.
+        """
         assert pilot.entities is not None
-        units = np.unique(pilot.entities, return_inverse=True)[1]
+        _, firsts, units = np.unique(pilot.entities, return_index=True, return_inverse=True)
         weights = np.ones(len(units)) if pilot.weights is None else pilot.weights
         sizes = np.bincount(units, weights)
         giants = np.empty(0) if largest is None else largest[largest > sizes.max() + 0.5]
@@ -75,7 +83,7 @@ class Draw:
             units,
             weights / source_rows,
             np.full(len(sizes), max((source_rows - giants.sum()) / sizes.sum(), 1.0)),
-            np.full(len(sizes), min(rate, 1.0)),
+            np.minimum(np.broadcast_to(probabilities, len(units))[firsts], 1.0),
             1 / source_rows,
             giants / source_rows,
         )
@@ -89,6 +97,12 @@ class Draw:
     def fraction(self) -> float:
         """The sampling fraction for the finite-population correction: the least of any unit."""
         return min(float(self.probabilities.min()), _LARGEST_FRACTION)
+
+    @property
+    def largest_jump(self) -> float:
+        """The most that drawing one unit adds to a share of the sample."""
+        unseen = self.giants.max(initial=0) / self.probabilities.min()
+        return float(max((self.sizes / self.probabilities).max(), unseen))
 
     @property
     def thinning(self) -> NDArray[np.float64]:
@@ -115,7 +129,7 @@ class Draw:
         pull = mass * np.bincount(self.units, self.shares * interest) / self.probabilities
         chances = mass / mass.sum() + (pull / pull.sum() if pull.any() else mass / mass.sum())
         chances = np.minimum(chances * count / 2, 1)
-        kept = np.random.default_rng(0).random(len(chances)) < chances
+        kept = stream(0, "gate units").random(len(chances)) < chances
         rows = np.flatnonzero(kept[self.units])
         return replace(
             self,

@@ -21,10 +21,19 @@ PAIRWISE_ROWS = 2048
 
 @dataclass(frozen=True)
 class View:
+    """A summary, and some rows with their weights.
+
+    Attributes:
+        entities: Each row's entity, if the rows were drawn as whole entities.
+        largest_entity: The rows of the table's largest entity, if that is known.
+    """
+
     bins: Bins
     summary: Summary
     features: Features
     weights: Array | None = None
+    entities: NDArray[np.int64] | None = None
+    largest_entity: int = 1
 
     @classmethod
     def of(cls, features: Features, bins: Bins, weights: Array | None = None) -> View:

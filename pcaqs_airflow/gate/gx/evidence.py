@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,12 +15,11 @@ from great_expectations.expectations.metrics.table_metric_provider import TableM
 
 from pcaqs_airflow.core.fidelity.repeats import Repeats
 from pcaqs_airflow.engines import ThreadEngine
-from pcaqs_airflow.errors import ArtifactError
 from pcaqs_airflow.gate.examination import Examination, examine
-from pcaqs_airflow.gate.reference import Reference
+from pcaqs_airflow.gate.reference import Reference, load
 from pcaqs_airflow.gate.report.model import Drift
 from pcaqs_airflow.io.table import MemoryTable
-from pcaqs_airflow.storage import Connections, Location, codec, locate
+from pcaqs_airflow.storage import Connections, locate
 
 T = TypeVar("T")
 
@@ -73,14 +71,3 @@ class SampleEvidence(TableMetricProvider):
         sample = MemoryTable(pa.Table.from_pandas(frame, preserve_index=indexed))
         weight_column = metric_value_kwargs.get("weight_column") or "sample_weight"
         return Evidence(examine(reference, sample, ThreadEngine(), weight_column))
-
-
-def load(location: Location, kind: type[T]) -> T:
-    """Read a file that has no manifest. The ZIP format's own checksums show any damage."""
-    what = kind.__name__.lower()
-    try:
-        return codec.from_npz(kind, location.read_bytes())
-    except FileNotFoundError:
-        raise ArtifactError(f"There is no {what} at {location}. Check the path.") from None
-    except (zipfile.BadZipFile, EOFError, ValueError, KeyError, TypeError):
-        raise ArtifactError(f"{location} is not a readable {what}. Write it again.") from None

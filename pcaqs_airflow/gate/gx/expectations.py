@@ -10,7 +10,8 @@ from great_expectations.expectations.expectation import BatchExpectation
 
 from pcaqs_airflow.engines import single_threaded_blas
 from pcaqs_airflow.gate.findings import MOST_REASONS, find
-from pcaqs_airflow.gate.gx.evidence import Evidence, SampleEvidence, load
+from pcaqs_airflow.gate.gx.evidence import Evidence, SampleEvidence
+from pcaqs_airflow.gate.reference import load
 from pcaqs_airflow.gate.schema import schema_problems
 from pcaqs_airflow.gate.source_checks.drift import Baseline, baseline_of, measure_drift
 from pcaqs_airflow.storage import locate
@@ -163,6 +164,27 @@ class ExpectSampleDependenceToMatchSource(MetricExpectation):
 
     def measured(self) -> str:
         return "dependence"
+
+
+class ExpectSampleTwoWayCountsToMatchSource(MetricExpectation):
+    """Expect the table of every two columns to match the source's, in each cell and as a whole."""
+
+    def measured(self) -> str:
+        return "two_way"
+
+
+class ExpectSampleValuesToBeInSourceRange(MetricExpectation):
+    """Expect no number or date to lie far outside the source's range."""
+
+    def measured(self) -> str:
+        return "range"
+
+
+class ExpectSampleWeightsToSumToSourceRows(MetricExpectation):
+    """Expect the weights to add up to about the source's row count."""
+
+    def measured(self) -> str:
+        return "weights"
 
 
 class ExpectSampleEnergyDistanceToBeLow(MetricExpectation):

@@ -7,20 +7,26 @@ from typing import Any
 from pcaqs_airflow.config import Settings
 from pcaqs_airflow.core.design import Design
 from pcaqs_airflow.gate.gx import expectations as ours
-from pcaqs_airflow.gate.metrics import metric_limits
 
 _DEDICATED: dict[str, type[ours.MetricExpectation]] = {
     "kl": ours.ExpectSampleKlDivergenceToBeLow,
     "share": ours.ExpectSampleSharesToMatchSource,
     "shift": ours.ExpectSampleRanksToMatchSource,
     "dependence": ours.ExpectSampleDependenceToMatchSource,
+    "two_way": ours.ExpectSampleTwoWayCountsToMatchSource,
+    "range": ours.ExpectSampleValuesToBeInSourceRange,
+    "weights": ours.ExpectSampleWeightsToSumToSourceRows,
     "energy": ours.ExpectSampleEnergyDistanceToBeLow,
     "mmd": ours.ExpectSampleMmdToBeLow,
 }
 
 
 def own_expectations(
-    settings: Settings, reference_uri: str, design: Design | None, baseline_uri: str | None
+    settings: Settings,
+    reference_uri: str,
+    design: Design | None,
+    baseline_uri: str | None,
+    limits: dict[str, float | None],
 ) -> list[ours.SampleExpectation]:
     shared: dict[str, Any] = {
         "reference_uri": reference_uri,
@@ -35,6 +41,8 @@ def own_expectations(
         remedy = f"The ceil rule rounds every stratum up. Use {design.fitting_settings}."
         most = settings.max_rate or 2 * design.rate
         suite.append(ours.ExpectSampleRateToBeAtMost(max_value=most, remedy=remedy, **shared))
+    elif settings.max_rate:
+        suite.append(ours.ExpectSampleRateToBeAtMost(max_value=settings.max_rate, **shared))
     if baseline_uri:
         suite.append(
             ours.ExpectSourceNotToHaveDrifted(
@@ -44,7 +52,7 @@ def own_expectations(
                 **shared,
             )
         )
-    for name, limit in metric_limits(settings).items():
+    for name, limit in limits.items():
         kind = _DEDICATED.get(name, ours.ExpectSampleMetricToBeAtMost)
         offered = {"metric": name, "gamma": settings.mmd_gamma, "min_gain": settings.min_gain}
         taken: dict[str, Any] = {key: v for key, v in offered.items() if key in kind.__fields__}

@@ -9,6 +9,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from pcaqs_airflow.core.design import RefreshCounts
 from pcaqs_airflow.storage import codec
 
 
@@ -20,7 +21,7 @@ class Metric:
         title, meaning: Its name for people, and a sentence on what it measures and how.
         value: None if it could not be computed, which never passes a limit.
         limit: None if it is only reported.
-        basis: Where the limit comes from: "calibrated", "set" or "min_gain".
+        basis: Where the limit comes from: "calibrated", "fixed", "set" or "min_gain".
         random: What a random sample of this size and design scores on average. For share and
             dependence, in its own worst cell.
         gain: Random's error over this sample's. For kl and js it pools all the columns.
@@ -39,6 +40,30 @@ class Metric:
 
 
 @dataclass(frozen=True)
+class QueryError:
+    """How far the sample's answer to one query is from the whole source's.
+
+    Attributes:
+        kind: "total" is SUM(column). "count" and "average" are COUNT(*) and AVG(column), each
+            with GROUP BY `by`.
+        groups: The groups that were scored: those of which a sample holds about 20 rows or more.
+        error: The root mean square error over those groups, as a share of the answers' size.
+        random: The same, on average, for a plain random sample with as many rows.
+        gain: Random's squared error over this sample's. None if this sample has no error.
+        size: For an average, the answers' size in the column's own unit.
+    """
+
+    kind: str
+    column: str | None
+    by: str | None
+    groups: int
+    error: float
+    random: float
+    gain: float | None
+    size: float | None = None
+
+
+@dataclass(frozen=True)
 class Assertion:
     """The result of one expectation. `own` is false for those of the user's suite."""
 
@@ -54,12 +79,14 @@ class ColumnReport:
     """One column's distribution in the source and in the (weighted) sample.
 
     Attributes:
-        kind: "number" (dates and times too), "category", or "opaque" if only nulls are compared.
+        kind: "number" (dates and times too), "category", "text" if its values are compared by
+            their hashes, or "opaque" if only nulls are compared.
         type: Its Arrow type.
         labels: Each bar's range or category. Number bars are in order, and are quantile bins, so
             the source's are about level. Rare categories are pooled as "(other)".
         source, sample: Each bar's share of all rows. With the null share, each sums to 1.
         strain: The worst of its checks, as value over limit. Above 1 it is refused.
+        unweighted: With weights, each bar's share of the sample's rows if they are ignored.
         unused: Why it did not steer selection, or None if it did.
     """
 
@@ -77,6 +104,7 @@ class ColumnReport:
     strain: float | None
     passed: bool
     unused: str | None = None
+    unweighted: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -157,6 +185,14 @@ class Report:
         variance_explained: Each leading component's share of the variance, if there was a PCA.
         strata, drift: None outside a pipeline run.
         timings: Seconds by stage.
+        factor: Multiply the sample's counts and sums by this, after weighting them by
+            `weight_column` if there is one.
+        smallest_group: The source rows that a group needs for its count to be within about 10%.
+            None if even the whole table has too few.
+        queries: The measured errors of totals, and of counts and averages by group.
+        query_gains: Random's squared error over the sample's, for each kind of query.
+        refresh: What an incremental run kept, added and dropped.
+        accepted: The changes in the source that accept_drift let through.
     """
 
     passed: bool
@@ -177,6 +213,13 @@ class Report:
     source_version: str | None = None
     run: str | None = None
     product_version: str = ""
+    weight_column: str | None = None
+    factor: float | None = None
+    smallest_group: int | None = None
+    queries: list[QueryError] = field(default_factory=list)
+    query_gains: dict[str, float] = field(default_factory=dict)
+    refresh: RefreshCounts | None = None
+    accepted: list[str] = field(default_factory=list)
 
     def to_json(self) -> str:
         return json.dumps(codec.to_tree(self), allow_nan=False)

@@ -10,13 +10,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from pcaqs_airflow.core.features import FIRST_CATEGORY_CODE, NULL_CODE
+from pcaqs_airflow.core.fidelity.cells import column_cells
 from pcaqs_airflow.core.fidelity.columns import Scores
 from pcaqs_airflow.core.fidelity.view import View
 from pcaqs_airflow.core.pca import Components
 from pcaqs_airflow.core.strata import Grid
 from pcaqs_airflow.gate.examination import Examination
 from pcaqs_airflow.gate.findings import finite
-from pcaqs_airflow.gate.labels import category_name, number_texts
+from pcaqs_airflow.gate.labels import bound_text, category_name, value_text
 from pcaqs_airflow.gate.report.model import ColumnReport, Strata
 from pcaqs_airflow.io.encoding import CategoryColumn, NumberColumn
 
@@ -24,7 +25,7 @@ Array = NDArray[np.float64]
 Bars = tuple[list[str], list[NDArray[np.intp]]]
 """Each bar's label, and the cells that it pools."""
 
-_MOST_CATEGORY_BARS = 20
+_MOST_CATEGORY_BARS = 24
 _LEAST_BAR_ROWS = 10
 _LABEL_ROWS = 16_384
 _PLANE_BINS = 32
@@ -38,15 +39,23 @@ def column_reports(
     comparison, reference = examination.comparison, examination.reference
     assert comparison
     strains = np.zeros(reference.bins.columns)
-    for name, limit in checks.items():
-        if len(places := comparison.columns_of(name)):
-            np.maximum.at(
-                strains, places, comparison.scores(name, limit).strains[: len(places), None]
-            )
+    for width in (1, 2):
+        # A column that fails by itself also fails in its pairs, which is not its partners' fault.
+        at_fault = strains > 1
+        for name, limit in checks.items():
+            if (places := comparison.columns_of(name)).shape[1] == width:
+                found = comparison.scores(name, limit).strains[: len(places), None]
+                np.maximum.at(
+                    strains, places, np.where(at_fault[places].any(1, keepdims=True), 0, found)
+                )
+    unweighted = None
+    if examination.weight_column and examination.drawn:
+        cells, _ = column_cells(examination.drawn, reference.bins.edges)
+        unweighted = [np.bincount(c, minlength=reference.bins.width) / len(c) for c in cells]
     kl, schema = comparison.scores("kl", checks["kl"]), reference.schema
     columns = reference.encoding.columns
     return [
-        _column_report(examination, index, columns[index], schema, kl, strains[index])
+        _column_report(examination, index, columns[index], schema, kl, strains[index], unweighted)
         for index in np.argsort(-strains, kind="stable").tolist()
     ]
 
@@ -58,6 +67,7 @@ def _column_report(
     schema: pa.Schema,
     kl: Scores,
     strain: float,
+    unweighted: list[Array] | None,
 ) -> ColumnReport:
     assert examination.comparison
     histograms, kind = examination.comparison.histograms, schema.field(column.name).type
@@ -65,16 +75,20 @@ def _column_report(
     if isinstance(column, NumberColumn):
         shape, (labels, pools) = "number", _number_bars(examination, index, column, kind)
     else:
-        shape = "category" if column.vocabulary else "opaque"
+        shape = "category" if column.vocabulary else "text" if column.buckets else "opaque"
         labels, pools = _category_bars(examination, index, column)
     shown = [bar for bar, pool in enumerate(pools) if source[pool].any() or sample[pool].any()]
+
+    def bars(shares: Array) -> list[float]:
+        return [round(float(shares[pools[bar]].sum()), 6) for bar in shown]
+
     return ColumnReport(
         name=column.label,
         kind=shape,
-        type=str(kind)[:80],
+        type=getattr(column, "part", None) or str(kind)[:80],
         labels=[labels[bar] for bar in shown],
-        source=[round(float(source[pools[bar]].sum()), 6) for bar in shown],
-        sample=[round(float(sample[pools[bar]].sum()), 6) for bar in shown],
+        source=bars(source),
+        sample=bars(sample),
         source_nulls=float(source[NULL_CODE]),
         sample_nulls=float(sample[NULL_CODE]),
         kl=finite(kl.values[index]),
@@ -83,11 +97,12 @@ def _column_report(
         strain=finite(strain),
         passed=bool(strain <= 1),
         unused=column.unused,
+        unweighted=bars(unweighted[index]) if unweighted else [],
     )
 
 
 def _category_bars(examination: Examination, index: int, column: CategoryColumn) -> Bars:
-    codes = FIRST_CATEGORY_CODE + np.arange(min(len(column.vocabulary), _MOST_CATEGORY_BARS))
+    codes = FIRST_CATEGORY_CODE + np.arange(len(column.vocabulary))[:_MOST_CATEGORY_BARS]
     names = {code: category_name(examination, index, code) for code in codes.tolist()}
     named = {code: name for code, name in names.items() if name is not None}
     rest = np.setdiff1d(np.arange(1, examination.reference.bins.width), list(named))
@@ -117,27 +132,18 @@ def _number_bars(
     drawn = np.sort(drawn[:: len(drawn) // _LABEL_ROWS + 1])
     drawn = drawn[~np.isnan(drawn)]
     cuts = edges[np.array(starts[1:], np.intp) - 1]
-    spans = pairwise([0, *np.searchsorted(drawn, cuts).tolist(), len(drawn)])
-    # A bar whose rows all share one value is named by that value.
-    values = {
-        bar: float(drawn[low])
-        for bar, (low, high) in enumerate(spans)
-        if high - low >= _LEAST_BAR_ROWS and drawn[low] == drawn[high - 1]
-    }
-    bounds = {bar: float(cut) for bar, cut in enumerate(cuts, start=1) if bar not in values}
-    bounds |= {bar: value for bar, value in values.items() if bar}
-    marks = sorted({*values.values(), *bounds.values()})
-    text = dict(zip(marks, number_texts(column, kind, marks), strict=True))
-
-    def label(bar: int) -> str:
-        if bar in values:
-            return text[values[bar]]
-        low, high = (text.get(bounds.get(place, np.nan)) for place in (bar, bar + 1))
-        if low and high:
-            return f"{low} to {high}"
-        return f"from {low}" if low else f"below {high}" if high else "(any value)"
-
-    return [label(bar) for bar in range(len(pools))], pools
+    bounds = [None, *(bound_text(column, kind, drawn, cut) for cut in cuts.tolist()), None]
+    places = pairwise([0, *np.searchsorted(drawn, cuts).tolist(), len(drawn)])
+    labels = []
+    for pool, (first, end), (low, high) in zip(pools, places, pairwise(bounds), strict=True):
+        alike = end - first >= _LEAST_BAR_ROWS and drawn[first] == drawn[end - 1]
+        if alike and np.count_nonzero(counts[pool - 1]) == 1:
+            labels.append(value_text(column, kind, float(drawn[first])))
+            continue
+        words = [f"{'above' if low[1] else 'from'} {low[0]}"] if low else []
+        words += [f"{'up to' if high[1] else 'below'} {high[0]}"] if high else []
+        labels.append(", ".join(words) or "(any value)")
+    return labels, pools
 
 
 def variance_explained(components: Components) -> list[float]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from pcaqs_airflow.core.design import Design
 from pcaqs_airflow.core.fidelity.bins import CLIP
 from pcaqs_airflow.gate.examination import Examination
 from pcaqs_airflow.gate.gx.user_frame import named_columns
@@ -12,6 +13,7 @@ from pcaqs_airflow.gate.report.model import Assertion, Metric, figure
 
 _WEAK_UNITS = 100
 _CLOSE = 1.25
+_STALE_SHARE = 0.5
 _BOUNDS = ("min_value", "max_value", "value", "mostly")
 _COUNTED = ("unexpected", "missing", "element")
 _MAY_BE_CHANCE = (
@@ -58,24 +60,33 @@ def _counts(found: dict[str, Any]) -> str:
 
 
 def verdict_of(
-    examination: Examination, assertions: list[Assertion], metrics: dict[str, Metric]
+    examination: Examination,
+    assertions: list[Assertion],
+    metrics: dict[str, Metric],
+    accepted: list[str],
 ) -> str:
     size = f"{examination.rows:,} of {examination.reference.rows:,} rows"
     failed = sum(not assertion.success for assertion in assertions)
+    waived = ""
+    if accepted:
+        more = f" The report lists {len(accepted) - 3:,} more." if len(accepted) > 3 else ""
+        waived = f" Accepted for this run: {' '.join(accepted[:3])}{more}"
     if not failed:
         gain = metrics["energy"].gain
         against = f" Its gain over random, by energy distance, is {figure(gain)}." if gain else ""
-        return f"Passed: the sample ({size}) met all {len(assertions)} checks.{against}"
+        return f"Passed: the sample ({size}) met all {len(assertions)} checks.{against}{waived}"
     close = sum(
         metric.basis == "calibrated" and (metric.value or math.inf) < _CLOSE * (metric.limit or 0)
         for metric in metrics.values()
         if not metric.passed
     )
     chance = f" {_MAY_BE_CHANCE}" if close == failed else ""
-    return f"Refused: the sample ({size}) failed {failed} of {len(assertions)} checks.{chance}"
+    return (
+        f"Refused: the sample ({size}) failed {failed} of {len(assertions)} checks.{chance}{waived}"
+    )
 
 
-def caveats(examination: Examination) -> list[str]:
+def caveats(examination: Examination, design: Design | None) -> list[str]:
     if examination.comparison is None:
         return []
     reference = examination.reference
@@ -85,6 +96,17 @@ def caveats(examination: Examination) -> list[str]:
         notes.append(
             f"The evidence is weak: the sample tells about as much as {max(units, 1):.0f} "
             "independent rows, so only a gross fault would be refused."
+        )
+    if design and design.refresh and design.refresh.changed_share > _STALE_SHARE:
+        notes.append(
+            f"Rows equal to {design.refresh.changed_share:.0%} of the source have come or gone "
+            "since the sample was last drawn whole. A run with full_refresh=True would balance it "
+            "better, but would replace most of its rows."
+        )
+    if reference.candidates:
+        notes.append(
+            f"The database drew {reference.candidates:,} candidate rows. Figures that it could not "
+            "count exactly come from those, and include their error."
         )
     if len(space.numbers):
         notes.append(

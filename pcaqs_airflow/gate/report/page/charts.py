@@ -10,9 +10,10 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import NamedTuple
 
-from pcaqs_airflow.gate.report.model import ColumnReport, Strata
+from pcaqs_airflow.gate.report.model import ColumnReport, QueryError, Strata
 
 HEIGHT = 200
 BAR_WIDTH = 10
@@ -51,6 +52,22 @@ def bars(column: ColumnReport) -> list[Bar]:
 def widest_gap(column: ColumnReport) -> Bar:
     nulls = Bar("(null)", column.source_nulls, column.sample_nulls)
     return max([*bars(column), nulls], key=_gap)
+
+
+def most_distorted(columns: Sequence[ColumnReport]) -> tuple[ColumnReport, Bar] | None:
+    """The bar whose share changes most if the weights are ignored, and its column."""
+    found = [
+        (column, bar)
+        for column in columns
+        for bar in map(Bar, column.labels, column.source, column.unweighted)
+        if bar.sample > bar.source
+    ]
+    return max(found, key=lambda pair: _gap(pair[1]), default=None)
+
+
+def typical_errors(queries: Sequence[QueryError]) -> tuple[float, float]:
+    """The median error of the sample, and that of a random sample."""
+    return median(query.error for query in queries), median(query.random for query in queries)
 
 
 def null_bars(columns: Sequence[ColumnReport]) -> list[Bar]:

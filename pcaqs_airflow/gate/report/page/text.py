@@ -49,6 +49,15 @@ def times(ratio: float | None) -> str:
     return f"{shown}\N{MULTIPLICATION SIGN}"
 
 
+def factor(value: float) -> str:
+    """Enough digits that rounding adds little to the error of a total."""
+    return f"{value:,.0f}" if value >= 1e5 else f"{value:,.6g}"
+
+
+def error(share: float) -> str:
+    return f"{number(_two_digits(100 * share)) if share > 1e-8 else 0}%"
+
+
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes:,} min {rest} s" if minutes else f"{seconds:.2f} s"
@@ -74,5 +83,17 @@ def _two_digits(value: float) -> float:
 
 FILTERS: dict[str, Callable[..., str]] = {
     wording.__name__: wording
-    for wording in (number, counted, percent, signed, times, duration, clip, setting, sentence)
+    for wording in (
+        number,
+        counted,
+        percent,
+        signed,
+        times,
+        factor,
+        error,
+        duration,
+        clip,
+        setting,
+        sentence,
+    )
 }
