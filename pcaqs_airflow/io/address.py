@@ -11,25 +11,15 @@ from urllib.parse import unquote
 from pcaqs_airflow.errors import MissingExtraError, SettingsError
 from pcaqs_airflow.redaction import redact
 
-_SYSTEMS = {
-    "postgresql": "postgres",
-    "postgres": "postgres",
-    "duckdb": "duckdb",
-    "sql": "sql",
-    "delta": "delta",
-    "iceberg": "iceberg",
-}
-_NEEDS_A_HOOK = ("sqlite", "mysql", "mariadb", "mssql", "oracle", "snowflake", "redshift", "trino")
-_EXTRAS = {
-    "adbc_driver_manager": "postgres",
-    "adbc_driver_postgresql": "postgres",
-    "duckdb": "duckdb",
-    "deltalake": "delta",
-    "pyiceberg": "iceberg",
-}
 _URI = re.compile(r"([a-z0-9]+)(?:\+([a-z0-9]+))?://(.*)", re.IGNORECASE | re.DOTALL)
 # Up to the last "@", since people leave "@", "/" and "?" in passwords unescaped.
 _LOGIN = re.compile(r"([^:/?]*):(?!\d+(?:/[^?]*)?\?[^@]*=)(.*)@(.*)", re.DOTALL)
+
+
+def scheme_of(uri: str) -> str | None:
+    """The part of a URI before `://` or `+store://`, in lower case."""
+    match = _URI.fullmatch(uri)
+    return match[1].lower() if match else None
 
 
 @dataclass(frozen=True)
@@ -44,19 +34,11 @@ class Address:
     options: Mapping[str, str] = field(repr=False)
 
     @classmethod
-    def parse(cls, uri: str) -> Address | None:
-        """None if `uri` names files."""
+    def of(cls, uri: str, system: str, takes_login: bool) -> Address:
+        """Split a URI whose scheme names `system`."""
         match = _URI.fullmatch(uri)
-        if match is None:
-            return None
-        scheme, store, rest = match[1].lower(), match[2], match[3]
-        if scheme in _NEEDS_A_HOOK:
-            raise SettingsError(
-                f"A {scheme} database is reached through Airflow. Define a connection for it, "
-                "and write sql://connection_id."
-            )
-        if scheme not in _SYSTEMS:
-            return None
+        assert match
+        store, rest = match[2], match[3]
         login, prefix = None, ""
         if credentials := _LOGIN.fullmatch(rest):
             login, rest = (unquote(credentials[1]), unquote(credentials[2])), credentials[3]
@@ -64,7 +46,7 @@ class Address:
         path, mark, query = rest.partition("?")
         pairs = (pair.partition("=") for pair in query.split("&") if pair)
         options = {unquote(name): unquote(value) for name, _, value in pairs}
-        if login and _SYSTEMS[scheme] != "postgres":
+        if login and not takes_login:
             raise SettingsError(f"{redact(uri)} holds credentials. Use an Airflow connection.")
         shown = f"{uri[: match.start(3)]}{prefix}{path}{redact(unquote(mark + query))}"
         masked = unquote(redact(uri))
@@ -73,15 +55,17 @@ class Address:
                 f"{shown} holds a password in a form that could not be kept out of logs. "
                 "Put it in an Airflow connection."
             )
-        return cls(_SYSTEMS[scheme], shown, store, path, login, options)
+        return cls(system, shown, store, path, login, options)
 
     def __str__(self) -> str:
         return self.shown
 
     def allow_only(self, *names: str) -> None:
+        """Refuse any other option in the URI."""
         check_option_names(f"The URI {self}", self.options, names)
 
     def whole_number(self, name: str) -> int | None:
+        """The URI's option `name`, if it is given."""
         text = self.options.get(name)
         if text is not None and not text.isdecimal():
             raise SettingsError(f"In {self}, {name} must be a whole number.")
@@ -89,6 +73,7 @@ class Address:
 
 
 def check_option_names(owner: str, given: Collection[str], known: Collection[str]) -> None:
+    """Refuse the first name in `given` that is not `known`."""
     for name in given:
         if name not in known:
             remedy = f"It takes: {', '.join(known)}." if known else "It takes none."
@@ -96,12 +81,11 @@ def check_option_names(owner: str, given: Collection[str], known: Collection[str
 
 
 @contextmanager
-def optional_import(feature: str) -> Iterator[None]:
-    """Turn a missing back end into its install command."""
+def optional_import(feature: str, extra: str | None = "duckdb") -> Iterator[None]:
+    """Turn a missing library into the command that installs `extra`."""
     try:
         yield
-    except ImportError as error:
-        extra = _EXTRAS.get((error.name or "").partition(".")[0])
+    except ModuleNotFoundError:
         if extra is None:
             raise
         raise MissingExtraError(feature, extra) from None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import TypeVar
@@ -29,8 +29,9 @@ def stoppable(call: Callable[[], Result], cancel: Callable[[], object]) -> Resul
 
 
 def stoppable_batches(
-    reader: pa.RecordBatchReader, cancel: Callable[[], object]
+    reader: Iterable[pa.RecordBatch], cancel: Callable[[], object]
 ) -> Iterator[pa.RecordBatch]:
+    """The batches of `reader`, each fetched by `stoppable`."""
     batches = iter(reader)
     while (batch := stoppable(lambda: next(batches, None), cancel)) is not None:
         yield batch

@@ -30,6 +30,18 @@ class AirflowConnections:
             f"the connection (for example as AIRFLOW_CONN_{conn_id.upper()})."
         )
 
+    def sql_hook(self, connection: Any) -> Any:
+        """The hook that runs SQL on `connection`. For two types it is not the type's own."""
+        if connection.conn_type == "databricks":
+            from airflow.providers.databricks.hooks.databricks_sql import DatabricksSqlHook
+
+            return DatabricksSqlHook(connection.conn_id)
+        if connection.conn_type == "google_cloud_platform":
+            from airflow.providers.google.cloud.hooks.bigquery import BigQueryHook
+
+            return BigQueryHook(gcp_conn_id=connection.conn_id)
+        return connection.get_hook()
+
     def filesystem(self, scheme: str, conn_id: str) -> AbstractFileSystem:
         """The file system of `scheme`, with the connection's credentials and no others."""
         from airflow.sdk.io import get_fs

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pcaqs_airflow.io.address import Address
+from pcaqs_airflow.io.registry import parse_address
 from pcaqs_airflow.redaction import redact
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Dataset:
 
 def file_dataset(uri: str) -> Dataset | None:
     """None for a table, for a URI with credentials, and for a relative path."""
-    if redact(uri) != uri or Address.parse(uri):
+    if redact(uri) != uri or parse_address(uri):
         return None
     scheme, separator, rest = uri.partition("://")
     if not separator or scheme in (_LOCAL, "local"):
@@ -42,7 +42,7 @@ def file_dataset(uri: str) -> Dataset | None:
 
 def dataset_at(uri: str, connections: Connections) -> Dataset:
     """A database that is read by a query is named as a whole, since queries are private."""
-    address = Address.parse(uri)
+    address = parse_address(uri)
     if address is None:
         return _files(uri)
     table = address.options.get("table")

@@ -23,6 +23,9 @@ class Connections(Protocol):
     def connection(self, conn_id: str) -> Any:
         """The Airflow connection, for its fields, URI and hook."""
 
+    def sql_hook(self, connection: Any) -> Any:
+        """The hook that runs SQL on a connection."""
+
 
 def locate(uri: str, connections: Connections) -> Location:
     """Open the store that `uri` names. Only without a connection id are ambient keys used."""

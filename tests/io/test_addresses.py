@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from pcaqs_airflow.errors import MissingExtraError, SettingsError
-from pcaqs_airflow.io.address import Address
+from pcaqs_airflow.io.registry import parse_address
 from pcaqs_airflow.io.sql import statements as sql
 from pcaqs_airflow.redaction import redact
 from tests.io.support import sink, source
@@ -22,7 +22,7 @@ from tests.io.support import sink, source
     ],
 )
 def test_passwords_are_found_and_never_shown(uri, login, path):
-    address = Address.parse(uri)
+    address = parse_address(uri)
     assert (address.login, address.path, address.options["table"]) == (login, path, "t")
     for shown in (str(address), repr(address), redact(uri)):
         assert not re.search("ss/|@ss|%40ss", shown)
@@ -30,14 +30,13 @@ def test_passwords_are_found_and_never_shown(uri, login, path):
 
 def test_a_connection_id_is_not_taken_for_a_password():
     uri = "sql://warehouse?file=s3://lake@bucket/sample.parquet"
-    assert str(Address.parse(uri)) == redact(uri) == uri
+    assert str(parse_address(uri)) == redact(uri) == uri
 
 
 def test_only_real_placeholders_are_bound():
     text = """a::int = :a AND ':b' = ":c" AND x[1:n] = $t$ :d $t$ AND y IN :e /* :f */ -- :g"""
-    bound, values = sql.bind(text, {"a": "'", "e": [1, None]}, lambda index: f"${index + 1}")
-    assert bound == text.replace("= :a", "= $1").replace("IN :e", "IN ($2, NULL)")
-    assert values == ["'", 1]
+    (bound,) = sql.bind([text], {"a": "'", "e": [-1, None]}, "postgres", sql.literal)
+    assert bound == text.replace("= :a", "= ''''").replace("IN :e", "IN ((-1), NULL)")
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import pytest
 
 from pcaqs_airflow.errors import DestinationError, SettingsError, SourceError
 from pcaqs_airflow.io.driver_errors import TransientError
-from pcaqs_airflow.io.sql import reader as hook_source
+from pcaqs_airflow.io.sql.drivers import dbapi
 from pcaqs_airflow.io.sql.values import to_array
 from pcaqs_airflow.pipeline import Job, run_job
 from tests.io.support import CONNECTIONS, always, sink, trips
@@ -78,7 +78,7 @@ def test_values_are_bound_and_names_quoted(bench, warehouse):
 
 
 def test_types_widen_as_batches_show_them(bench, sqlite, monkeypatch):
-    monkeypatch.setattr(hook_source, "_BATCH_VALUES", 1)
+    monkeypatch.setattr(dbapi, "BATCH_VALUES", 1)
     sqlite.run(
         "CREATE TABLE t (late, number, mixed, big)",
         f"INSERT INTO t VALUES (NULL, 1, 1, {2**53 + 1}), ('x', 1.5, 'a', 0.5), (NULL, 2, 2, 1)",
@@ -101,9 +101,9 @@ def test_mariadb_values_are_exact(bench, maria):
 
 def test_a_mistake_is_reported_without_fetching_the_rest(bench, maria):
     maria.run("CREATE SEQUENCE sent")
-    with pytest.raises(SettingsError, match="key names 'missing'"):
+    with pytest.raises(SettingsError, match="exclude names 'missing'"):
         bench.snapshot(
-            "sql://wh", query="SELECT NEXTVAL(sent) n FROM seq_1_to_20000000", key="missing"
+            "sql://wh", query="SELECT NEXTVAL(sent) n FROM seq_1_to_20000000", exclude="missing"
         )
     assert maria.rows("SELECT NEXTVAL(sent)")[0][0] < 20_000_000
 
@@ -125,10 +125,11 @@ def test_load_sql_sees_the_file_and_is_run_again_by_a_retry(bench, maria):
 
 
 def test_faults_are_sorted_and_hold_no_password(bench, maria, monkeypatch):
+    maria.run("CREATE FUNCTION hang_up() RETURNS INT BEGIN KILL CONNECTION_ID(); RETURN 1; END")
     for query, kind in [
         ("SELECT * FROM missing", SourceError),
         ("SELECT unknown", SourceError),
-        ("KILL CONNECTION_ID()", TransientError),
+        ("SELECT hang_up()", TransientError),
     ]:
         with pytest.raises(kind):
             bench.snapshot("sql://wh", query=query)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -21,13 +20,12 @@ from pcaqs_airflow.io.stopping import stoppable
 
 BATCH_ROWS = 32_768
 _LOCK_WAIT_SECONDS = 60
-_PASSING = re.compile(
-    r"set lock|different configuration|No space left|already attached"
-    r"|(handle|write|Transaction) conflict|Conflict on",
-    re.IGNORECASE,
-)
+_TRANSIENT_TYPES = ("Out of Memory Error", "INTERRUPT Error", "TransactionContext Error")
+# DuckDB has no type of error for a file that is in use, or for a full disk.
+_BUSY = ("set lock", "different configuration", "already attached", "handle conflict", "No space")
 
 Connection = duckdb.DuckDBPyConnection
+Error = duckdb.Error
 
 
 def connect(path: str = ":memory:", read_only: bool = False, workers: int | None = 1) -> Connection:
@@ -41,7 +39,14 @@ def connect(path: str = ":memory:", read_only: bool = False, workers: int | None
 
 
 def bind(text: str, params: Mapping[str, Any] | None) -> tuple[str, list[Any]]:
-    return sql.bind(text, params, lambda index: f"${index + 1}")
+    """`text` with $1, $2 and so on for its parameters, and their values."""
+    values: list[Any] = []
+
+    def number(value: Any) -> str:
+        values.append(value)
+        return f"${len(values)}"
+
+    return sql.bind([text], params or {}, "duckdb", number)[0], values
 
 
 def rows(connection: Connection, query: str, values: Sequence[Any] = ()) -> list[Any]:
@@ -50,14 +55,19 @@ def rows(connection: Connection, query: str, values: Sequence[Any] = ()) -> list
 
 
 def errors_as(kind: type[PcaqsError], doing: str) -> AbstractContextManager[None]:
-    return translated(kind, doing, is_certain)
+    """Turn DuckDB's errors into `kind`, or into a TransientError."""
+    return translated(kind, doing, is_permanent)
 
 
-def is_certain(error: Exception) -> bool:
-    # Errors met while streaming arrive as Arrow's bare OSError.
+def is_permanent(error: Exception) -> bool:
+    """Whether DuckDB would fail in the same way again."""
+    # An error met while streaming is Arrow's bare OSError, whose text begins with DuckDB's type.
     ours = isinstance(error, duckdb.Error) or (type(error) is OSError and not error.errno)
-    passing = isinstance(error, duckdb.OutOfMemoryException | duckdb.InterruptException)
-    return ours and not passing and not _PASSING.search(str(error))
+    text = str(error)
+    return ours and not text.startswith(_TRANSIENT_TYPES) and not any(w in text for w in _BUSY)
+
+
+is_certain = is_permanent
 
 
 @dataclass(frozen=True)
@@ -76,19 +86,12 @@ class DuckDBTable:
 
     @property
     def file(self) -> Path:
+        """The database's file."""
         return Path(self.address.path).expanduser().resolve()
-
-    @property
-    def parts(self) -> list[str]:
-        return sql.name_parts(self.address.options["table"])
-
-    @property
-    def name(self) -> str | None:
-        return sql.qualified(self.parts) if self.address.options.get("table") else None
 
     def schema_and_name(self, connection: Connection) -> list[str]:
         """In `lake.trips`, `lake` is the database if the file is lake.db and has no such schema."""
-        *path, name = self.parts
+        *path, name = sql.name_parts(self.address.options["table"])
         ((database, schemas),) = connection.execute(
             """SELECT lower(current_database()), list(lower(schema_name)) FROM duckdb_schemas()
             WHERE database_name = current_database()"""
@@ -108,7 +111,7 @@ class DuckDBTable:
                 connection = connect(str(self.file), read_only, workers)
                 break
             except duckdb.Error as error:
-                if is_certain(error) or time.monotonic() > deadline:
+                if is_permanent(error) or time.monotonic() > deadline:
                     raise
                 time.sleep(0.1)
         with closing(connection):

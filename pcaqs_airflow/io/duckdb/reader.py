@@ -4,32 +4,28 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from sqlglot import exp
 
-from pcaqs_airflow.config import Settings
-from pcaqs_airflow.engines import Engine
+from pcaqs_airflow.config import SourceConfig
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.io.address import Address
-from pcaqs_airflow.io.columns import chosen_columns
 from pcaqs_airflow.io.declared import EXACT_NUMERIC, declare
-from pcaqs_airflow.io.driver_errors import TransientError
 from pcaqs_airflow.io.duckdb import connection as duckdb
-from pcaqs_airflow.io.extract import write_extract
-from pcaqs_airflow.io.parquet.files import conform
-from pcaqs_airflow.io.snapshot import SnapshotTable
+from pcaqs_airflow.io.retyping import conform
 from pcaqs_airflow.io.sql import statements as sql
+from pcaqs_airflow.io.sql.source import DatabaseSource, Result, SourceRows
 from pcaqs_airflow.io.stopping import stoppable, stoppable_batches
 from pcaqs_airflow.storage import Connections, Location
 
 _SCAN_MEMORY = "192MB"
 _FEWEST_ROWS = 2048
-_NEEDS_ROOM = re.compile("Out of Memory|maximum total string size")
 _HUGE_INTEGERS = ("HUGEINT", "UHUGEINT", "BIGNUM")
 # Arrow or Parquet would change or refuse these, so they travel as text.
 _AS_TEXT = re.compile(
@@ -41,80 +37,98 @@ _STAYS_TEXT = re.compile(r"\b(UNION|VARIANT)\b")
 _NEEDS_DECLARING = ("TIMESTAMP_S", "TIMESTAMPTZ_NS", "TIME_NS")
 
 
-def open_source(address: Address, settings: Settings, connections: Connections) -> DuckDBSource:
-    return DuckDBSource(duckdb.DuckDBTable(address), sql.Selection.of(address, settings), settings)
+def open_source(address: Address, config: SourceConfig, connections: Connections) -> DuckDBSource:
+    """The source at a duckdb:// URI."""
+    duckdb.DuckDBTable(address)  # Checks the URI.
+    return DuckDBSource(address, config, connections)
 
 
-@dataclass(frozen=True)
-class DuckDBSource:
-    table: duckdb.DuckDBTable
-    selection: sql.Selection
-    settings: Settings
+class DuckDBSource(DatabaseSource):
+    """Reads under the file's shared lock, which keeps writers out."""
+
+    @property
+    def _table(self) -> duckdb.DuckDBTable:
+        return duckdb.DuckDBTable(self.address)
 
     def covers(self, place: object) -> bool:
+        """Whether `place` is the file, or a table that the job reads, even through a view."""
+        table = self._table
         if isinstance(place, Location):
-            return place.is_local and Path(place.path).resolve() == self.table.file
-        if not (isinstance(place, duckdb.DuckDBTable) and place.file == self.table.file):
+            return place.is_local and Path(place.path).resolve() == table.file
+        if not (isinstance(place, duckdb.DuckDBTable) and place.file == table.file):
             return False
-        if not self.selection.is_known:
+        if not self.is_known:
             return False
         with self._connection() as connection:
             # The optimizer would drop a scan that it can answer from statistics.
             connection.execute("PRAGMA disable_optimizer")
-            query, values = self._select("*")
-            plan = duckdb.rows(connection, f"EXPLAIN (FORMAT json) {query}", values)[0][1]
+            query = self._relation().select("*").sql("duckdb")
+            plan = duckdb.rows(connection, f"EXPLAIN (FORMAT json) {query}")[0][1]
             written = place.schema_and_name(connection)
-            named = [self.table.schema_and_name(connection)] if self.table.name else []
-        return any(
-            _folded(name) == _folded(written) for name in [*named, *_scanned(json.loads(plan))]
-        )
+            named = [table.schema_and_name(connection)] if self.table_name else []
+        return _folded(written) in map(_folded, [*named, *_scanned(json.loads(plan))])
 
-    def snapshot(self, extract: Location, engine: Engine) -> SnapshotTable:
-        try:
-            return self._extract(extract, engine, frugal=True)
-        except (TransientError, SourceError) as error:
-            if not _NEEDS_ROOM.search(str(error)):
-                raise
-        # A large join or sort needs more memory, and long values need shorter batches.
-        return self._extract(extract, engine, frugal=False)
-
-    def _extract(self, extract: Location, engine: Engine, frugal: bool) -> SnapshotTable:
+    def read(self, use: Callable[[SourceRows], Result]) -> Result:
+        """Call `use` with little memory, and again with more if DuckDB fails."""
         with self._connection() as connection:
-            if frugal:  # Or DuckDB keeps every block that it has scanned.
-                connection.execute(f"SET memory_limit = '{_SCAN_MEMORY}'; SET temp_directory = ''")
-            query, values = self._select("*")
-            described = duckdb.rows(connection, f"DESCRIBE {query}", values)
-            names = chosen_columns([row[0] for row in described], self.settings)
-            types = {name: kind for name, kind, *_ in described}
-            query, values = self._select(", ".join(_expression(n, types[n]) for n in names))
-            batch_rows = duckdb.BATCH_ROWS if frugal else _FEWEST_ROWS
-            reader = stoppable(
-                lambda: connection.sql(query, params=values or None).to_arrow_reader(batch_rows),
-                connection.interrupt,
-            )
-            schema = pa.schema([_field(field, types[field.name]) for field in reader.schema])
-            batches = stoppable_batches(reader, connection.interrupt)
-            pieces = (conform(batch, schema, {}) for batch in batches)
-            return write_extract(pieces, schema, extract, engine, "DuckDB, in one snapshot")
+            # Without a limit, DuckDB keeps every block that it has scanned.
+            connection.execute(f"SET memory_limit = '{_SCAN_MEMORY}'; SET temp_directory = ''")
+            with suppress(OSError, duckdb.Error):
+                return use(self._rows(connection, duckdb.BATCH_ROWS))
+        # A large join or sort needs more memory, and long values need shorter batches.
+        with self._connection() as connection:
+            return use(self._rows(connection, _FEWEST_ROWS))
 
-    def _select(self, columns: str) -> tuple[str, list[Any]]:
-        query = f"SELECT {columns} {self.selection.from_where(self.table.name)}"
-        return duckdb.bind(query, self.settings.params)
+    def _rows(self, connection: duckdb.Connection, batch_rows: int) -> _DuckDBRows:
+        relation = self._relation()
+        described = duckdb.rows(connection, f"DESCRIBE {relation.select('*').sql('duckdb')}")
+        types = {name: kind for name, kind, *_ in described}
+        values = {name: _expression(name, types[name]) for name in self.chosen(list(types))}
+        empty = connection.sql(relation.select(*values.values()).limit(0).sql("duckdb"))
+        fields = zip(values, empty.to_arrow_table().schema, strict=True)
+        schema = pa.schema(_field(field.with_name(name), types[name]) for name, field in fields)
+        version = "DuckDB, in one snapshot"
+        return _DuckDBRows("duckdb", relation, schema, version, connection, values, batch_rows)
+
+    def _relation(self) -> exp.Select:
+        name = self.table_name and sql.qualified(sql.name_parts(self.table_name))
+        return self.relation(name, "duckdb")
 
     @contextmanager
     def _connection(self) -> Iterator[duckdb.Connection]:
-        if not self.table.file.is_file():
-            raise SourceError(f"There is no DuckDB file at {self.table.file}. Check the path.")
+        if not self._table.file.is_file():
+            raise SourceError(f"There is no DuckDB file at {self._table.file}. Check the path.")
         with (
-            duckdb.errors_as(SourceError, f"read {self.table}"),
-            self.table.open(read_only=True, workers=self.settings.workers) as connection,
+            duckdb.errors_as(SourceError, f"read {self.address}"),
+            self._table.open(read_only=True, workers=None) as connection,
         ):
             yield connection
 
 
-def _expression(name: str, kind: str) -> str:
-    column = sql.quote(name)
-    return f"CAST({column} AS VARCHAR) AS {column}" if _AS_TEXT.search(_words(kind)) else column
+@dataclass(frozen=True)
+class _DuckDBRows(SourceRows):
+    connection: duckdb.Connection
+    values: dict[str, exp.Expression]
+    batch_rows: int
+
+    def value(self, name: str) -> exp.Expression:
+        return self.values[name].copy()
+
+    def _batches(self, where: exp.Expression | None) -> Iterator[pa.Table]:
+        query, stop = sql.to_sql(self.fetching(where), self.dialect), self.connection.interrupt
+        reader = stoppable(
+            lambda: self.connection.sql(query).to_arrow_reader(self.batch_rows), stop
+        )
+        for batch in stoppable_batches(reader, stop):
+            yield conform(batch.rename_columns(self.schema.names), self.schema, {})
+
+    def _result(self, query: str) -> pa.Table:
+        stop = self.connection.interrupt
+        return stoppable(lambda: self.connection.sql(query).to_arrow_table(), stop)
+
+
+def _expression(name: str, kind: str) -> exp.Expression:
+    return exp.cast(sql.column(name), "text") if _AS_TEXT.search(_words(kind)) else sql.column(name)
 
 
 def _field(field: pa.Field, kind: str) -> pa.Field:

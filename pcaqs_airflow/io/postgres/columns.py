@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pyarrow as pa
 
@@ -49,6 +49,7 @@ class Column:
     Attributes:
         declared: Its type, as in CREATE TABLE.
         base: The same, but for a domain the type that it is made of.
+        textual: It travels as text, since it holds a value that its Arrow twin cannot.
     """
 
     name: str
@@ -56,11 +57,9 @@ class Column:
     base: str
     textual: bool = False
 
-    def as_text(self) -> Column:
-        return replace(self, textual=True)
-
     @property
     def field(self) -> pa.Field:
+        """The column in Arrow, with its declared type."""
         fallback = (
             EXACT_NUMERIC if self._element == "numeric" and not self._is_array else pa.string()
         )
@@ -68,11 +67,12 @@ class Column:
 
     @property
     def expression(self) -> str:
+        """The SQL that fetches it."""
         column = quote(self.name)
         value = f"{column}::text" if self._twin is None else f"{column}::{self.base}"
         if self.misfit:  # The driver would fail on such a value, or silently change it.
             value = f"CASE WHEN {self.misfit} THEN NULL ELSE {value} END"
-        return f"{value} AS {column}"
+        return value
 
     @property
     def misfit(self) -> str | None:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
 from typing import Any
 from urllib.parse import quote, urlencode
 
 import pyarrow as pa
 from adbc_driver_postgresql import dbapi
+from packaging.version import Version
 
-from pcaqs_airflow.errors import PcaqsError, SettingsError
+from pcaqs_airflow.errors import DestinationError, PcaqsError, SettingsError
 from pcaqs_airflow.io.address import Address
-from pcaqs_airflow.io.driver_errors import translated
+from pcaqs_airflow.io.driver_errors import TRANSIENT_STATES, sqlstate, translated
 from pcaqs_airflow.io.sql import statements as sql
 from pcaqs_airflow.io.stopping import Result, stoppable, stoppable_batches
 from pcaqs_airflow.storage import Connections
@@ -23,9 +26,7 @@ _LIBPQ_EXTRA = re.compile(
     r"ssl\w+|gss\w+|krbsrvname|keepalives\w*|options|application_name|connect_timeout|passfile"
     r"|service|target_session_attrs|channel_binding|tcp_user_timeout|host|hostaddr"
 )
-# Connections, rollbacks, resources, locks, operators' actions, the system, and a failover.
-_PASSING_STATES = ("08", "40", "53", "55", "57", "58", "XX", "25P03")
-_PASSING_WORDS = re.compile(r"canceling|out of memory|No space|deadlock|could not|too old")
+# libpq gives no SQLSTATE when it cannot connect, so only its words show a refusal.
 _REFUSALS = re.compile(
     r"authentication failed|no password supplied|does not exist|no pg_hba|invalid |not permitted"
 )
@@ -47,24 +48,43 @@ class Session:
     connection: Any
 
     def run(self, statement: str) -> None:
+        """Run statements that have no result."""
         self._call(lambda cursor: cursor.executescript(statement))
 
     def rows(self, query: str, values: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
+        """The result of a query, with `values` for $1, $2 and so on."""
         return self._call(lambda cursor: cursor.execute(query, list(values) or None).fetchall())
 
     def column_names(self, query: str) -> list[str]:
+        """The columns of a query, which is not run."""
         return self._call(lambda cursor: cursor.adbc_execute_schema(query).names)
 
     def fill(self, temporary_table: str, batches: pa.RecordBatchReader) -> None:
-        self._call(
-            lambda cursor: cursor.adbc_ingest(temporary_table, batches, "append", temporary=True)
-        )
+        """Append `batches` to a table that this session created."""
+        damaged: list[str] = []
 
-    @contextmanager
-    def stream(self, query: str) -> Iterator[Iterator[pa.RecordBatch]]:
+        def watched() -> Iterator[pa.RecordBatch]:
+            for batch in batches:
+                lists = (field.name for field in batch.schema if pa.types.is_list(field.type))
+                damaged.extend(name for name in lists if batch[name].flatten().null_count)
+                yield batch
+
+        reader = pa.RecordBatchReader.from_batches(batches.schema, watched())
+        self._call(
+            lambda cursor: cursor.adbc_ingest(temporary_table, reader, "append", temporary=True)
+        )
+        if damaged and Version(version("adbc-driver-postgresql")) < Version("1.13"):
+            raise DestinationError(
+                f"Column {damaged[0]!r} has nulls inside lists, which this driver would change. "
+                "Upgrade adbc-driver-postgresql to 1.13, or exclude the column."
+            )
+
+    def stream(self, query: str) -> Generator[pa.RecordBatch]:
+        """The result of a query, a batch at a time."""
         with closing(self.connection.cursor()) as cursor:
-            reader = stoppable(lambda: cursor.execute(query).fetch_record_batch(), self._cancel)
-            yield stoppable_batches(reader, self._cancel)
+            stoppable(lambda: cursor.execute(query), self._cancel)
+            # The reader that `fetch_record_batch` gives drops the SQLSTATE of a late error.
+            yield from stoppable_batches(cursor._results.reader, self._cancel)
 
     def _call(self, use: Callable[[Any], Result]) -> Result:
         with closing(self.connection.cursor()) as cursor:
@@ -76,8 +96,7 @@ class Session:
     def find(self, name: str) -> str | None:
         """The quoted name of the table written as `name`, or else as SQL would fold it."""
         check_name_lengths(sql.name_parts(name), SettingsError)
-        for spelling in (name, _folded(name)):
-            quoted = sql.qualified(sql.name_parts(spelling))
+        for quoted in sql.spellings(name, "postgres"):
             if self.rows("SELECT to_regclass($1) IS NOT NULL", [quoted])[0][0]:
                 return quoted
         return None
@@ -91,12 +110,6 @@ def check_name_lengths(names: Sequence[str], kind: type[PcaqsError]) -> None:
                 f"PostgreSQL takes names of 1 to {_LONGEST_NAME_BYTES} bytes, so not {name!r}. "
                 "Rename or exclude it."
             )
-
-
-def _folded(name: str) -> str:
-    return re.sub(
-        r'"[^"]*"|[^"]+', lambda part: part[0] if '"' in part[0] else part[0].lower(), name
-    )
 
 
 @dataclass(frozen=True)
@@ -113,8 +126,11 @@ class PostgresTable:
     def transaction(
         self, kind: type[PcaqsError], verb: str, isolation: str = "READ COMMITTED"
     ) -> Iterator[Session]:
+        """A transaction, in which a driver's error becomes `kind` or a TransientError."""
         uri, secrets = self._libpq_uri()
-        with translated(kind, f"{verb} {self}", _is_certain, secrets, _without_statement):
+        with translated(
+            kind, f"{verb} {self}", _is_permanent, secrets, partial(_STATEMENT.sub, "")
+        ):
             connection = dbapi.connect(uri, autocommit=True)
             with closing(connection):
                 session = Session(connection)
@@ -133,8 +149,8 @@ class PostgresTable:
                     f"Write sql://{server[:-1]}."
                 )
             extras = {k: v for k, v in stored.extra_dejson.items() if _LIBPQ_EXTRA.fullmatch(k)}
-            options = {"host": stored.host, "port": stored.port, **extras, **options}
-            user, password, server = stored.login, stored.password, ""
+            user, password, port = _login(stored)
+            options, server = {"host": stored.host, "port": port, **extras, **options}, ""
             database = database or quote(stored.schema or "", safe="")
         options = {"connect_timeout": 30, "user": user, "password": password, **options}
         query = urlencode(
@@ -144,15 +160,23 @@ class PostgresTable:
         return f"postgresql://{server}/{database}?{query}", secrets
 
 
-def _without_statement(message: str) -> str:
-    return _STATEMENT.sub("", message)
+def _login(stored: Any) -> tuple[str | None, str | None, int | None]:
+    """A connection's user, password and port. With `iam`, its hook asks the cloud for a token."""
+    if not stored.extra_dejson.get("iam"):
+        return stored.login, stored.password, stored.port
+    try:
+        get_token = stored.get_hook().get_iam_token
+    except Exception:
+        raise SettingsError(
+            f"The connection {stored.conn_id!r} has iam, which needs a connection of type "
+            "postgres and Airflow's provider: pip install apache-airflow-providers-postgres"
+        ) from None
+    return get_token(stored)
 
 
-def _is_certain(error: Exception) -> bool:
-    if state := getattr(error, "sqlstate", None):
-        return not state.startswith(_PASSING_STATES)
+def _is_permanent(error: Exception) -> bool:
+    if state := sqlstate(error):
+        return not state.startswith(TRANSIENT_STATES)
     if "Failed to connect" in str(error):
         return bool(_REFUSALS.search(str(error)))
-    if "]: ERROR:" in str(error):  # Met while streaming, where Arrow drops the state.
-        return not _PASSING_WORDS.search(str(error))
     return isinstance(error, dbapi.NotSupportedError | dbapi.DataError)

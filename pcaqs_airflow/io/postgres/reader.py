@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from datetime import date, datetime, timedelta
-from decimal import Decimal
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
+from sqlglot import exp
 
-from pcaqs_airflow.config import Settings
-from pcaqs_airflow.engines import Engine
+from pcaqs_airflow.config import SourceConfig
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.io.address import Address
-from pcaqs_airflow.io.columns import chosen_columns
-from pcaqs_airflow.io.extract import write_extract
-from pcaqs_airflow.io.parquet.files import conform
-from pcaqs_airflow.io.postgres.columns import describe
+from pcaqs_airflow.io.postgres.columns import Column, describe
 from pcaqs_airflow.io.postgres.connection import PostgresTable, Session
-from pcaqs_airflow.io.snapshot import SnapshotTable
+from pcaqs_airflow.io.retyping import conform
 from pcaqs_airflow.io.sql import statements as sql
-from pcaqs_airflow.storage import Connections, Location
+from pcaqs_airflow.io.sql.source import DatabaseSource, Result, SourceRows
+from pcaqs_airflow.storage import Connections
 
 log = logging.getLogger(__name__)
 
-_PARAMETER_TYPES = ((bool, "bool"), (int, "int8"), (float | Decimal, "numeric"), (bytes, "bytea"))
 # The tables that this transaction has read, and if $1 those that they are partitions of. They are
 # named alike through any connection, and on a standby as on its primary.
 _READ = """
@@ -38,39 +34,46 @@ _READ = """
 """
 
 
-def open_source(address: Address, settings: Settings, connections: Connections) -> PostgresSource:
-    selection = sql.Selection.of(address, settings)
-    return PostgresSource(PostgresTable(address, connections), selection, settings)
+def open_source(address: Address, config: SourceConfig, connections: Connections) -> PostgresSource:
+    """The source at a postgresql:// URI."""
+    return PostgresSource(address, config, connections)
 
 
 class _MisfitError(SourceError):
-    """A column holds a value that its Arrow type cannot."""
+    """The columns in `args` hold a value that their Arrow type cannot."""
 
 
-@dataclass(frozen=True)
-class PostgresSource:
-    table: PostgresTable
-    selection: sql.Selection
-    settings: Settings
+class PostgresSource(DatabaseSource):
+    """Reads in a REPEATABLE READ transaction that cannot write."""
+
+    @property
+    def _table(self) -> PostgresTable:
+        return PostgresTable(self.address, self.connections)
 
     def covers(self, place: object) -> bool:
-        if not (isinstance(place, PostgresTable) and self.selection.is_known):
+        """Whether `place` is a table that the job reads, even through a view."""
+        if not (isinstance(place, PostgresTable) and self.is_known):
             return False
         with place.transaction(SourceError, "look at") as session:
             name = session.find(place.address.options["table"])
             if name is None:
                 return False
             # A filter may keep the source from reading a partition, which is still part of it.
-            written = _tables_behind(session, f"FROM {name}", with_parents=True)
-        with self.table.transaction(SourceError, "read", "READ COMMITTED READ ONLY") as session:
-            return bool(written & _tables_behind(session, self._from_where(session)))
+            written = _tables_behind(session, f"SELECT FROM {name}", with_parents=True)
+        with self._table.transaction(SourceError, "read", "READ COMMITTED READ ONLY") as session:
+            relation = self.relation(self._quoted_name(session), "postgres")
+            return bool(written & _tables_behind(session, relation.sql("postgres")))
 
-    def snapshot(self, extract: Location, engine: Engine) -> SnapshotTable:
+    def read(self, use: Callable[[SourceRows], Result]) -> Result:
+        """Call `use`, and again whenever a column turns out to need text."""
         as_text: set[str] = set()
         while True:
             try:
-                with self.table.transaction(SourceError, "read", "REPEATABLE READ") as session:
-                    return self._extract(session, as_text, extract, engine)
+                with (
+                    self._table.transaction(SourceError, "read", "REPEATABLE READ") as session,
+                    ExitStack() as streams,
+                ):
+                    return use(self._rows(session, streams, as_text))
             except _MisfitError as misfit:
                 as_text.update(misfit.args)
                 log.warning(
@@ -79,76 +82,67 @@ class PostgresSource:
                     ", ".join(misfit.args),
                 )
 
-    def _extract(
-        self, session: Session, as_text: set[str], extract: Location, engine: Engine
-    ) -> SnapshotTable:
-        rows = self._from_where(session)
-        described = describe(session, f"SELECT * {rows}", self._table_name(session))
+    def _rows(self, session: Session, streams: ExitStack, as_text: set[str]) -> _PostgresRows:
+        table = self._quoted_name(session)
+        relation = self.relation(table, "postgres")
+        session.column_names(relation.select("1").sql("postgres"))  # Shows a mistake in the SQL.
+        described = describe(session, relation.select("*").sql("postgres"), table)
         session.run("SET TRANSACTION READ ONLY; SET LOCAL synchronize_seqscans = off")
-        names = set(chosen_columns([column.name for column in described], self.settings))
-        columns = [c.as_text() if c.name in as_text else c for c in described if c.name in names]
-        tests = [f"WHEN {c.misfit} THEN {i}" for i, c in enumerate(columns) if c.misfit]
-        misfit = f"CASE {' '.join(tests)} END" if tests else "NULL::int4"
-        selected = ", ".join([*(column.expression for column in columns), misfit])
-        schema = pa.schema([column.field for column in columns])
-        with session.stream(f"SELECT {selected} {rows}") as batches:
-            pieces = _pieces(batches, schema)
-            return write_extract(pieces, schema, extract, engine, "PostgreSQL, in one snapshot")
+        names = set(self.chosen([column.name for column in described]))
+        columns = {
+            c.name: replace(c, textual=c.name in as_text) for c in described if c.name in names
+        }
+        schema = pa.schema([column.field for column in columns.values()])
+        version = "PostgreSQL, in one snapshot"
+        return _PostgresRows("postgres", relation, schema, version, session, streams, columns)
 
-    def _table_name(self, session: Session) -> str | None:
-        name = self.selection.table and session.find(self.selection.table)
-        if self.selection.table and not name:
-            raise SourceError(f"There is no table at {self.table}. Check its name and schema.")
+    def _quoted_name(self, session: Session) -> str | None:
+        name = self.table_name and session.find(self.table_name)
+        if self.table_name and not name:
+            raise SourceError(f"There is no table at {self.address}. Check its name and schema.")
         return name
 
-    def _from_where(self, session: Session) -> str:
-        """The clauses that give the job's rows.
 
-        COPY, which streams, takes no parameters. So values are bound to settings of the
-        transaction, which the query reads as the types that the server infers for them.
-        """
-        clauses = self.selection.from_where(self._table_name(session))
-        numbered, values = sql.bind(clauses, self.settings.params, lambda index: f"${index + 1}")
-        if not values:
-            return numbered
-        session.run(f"PREPARE pcaqs_rows ({', '.join(map(_type_of, values))}) AS SELECT {numbered}")
-        types = session.rows(
-            """SELECT format_type(type, -1) FROM pg_prepared_statements,
-            unnest(parameter_types::oid[]) type WHERE name = 'pcaqs_rows'"""
-        )
-        session.run("DEALLOCATE pcaqs_rows")
-        for index, value in enumerate(values):
-            session.rows("SELECT set_config($1, $2, true)", [f"pcaqs.p{index}", _text_of(value)])
-        return sql.bind(
-            clauses,
-            self.settings.params,
-            lambda index: f"(current_setting('pcaqs.p{index}')::{types[index][0]})",
-        )[0]
+@dataclass(frozen=True)
+class _PostgresRows(SourceRows):
+    """`streams` closes an unfinished result, which the connection would otherwise wait for."""
+
+    session: Session
+    streams: ExitStack
+    columns: dict[str, Column]
+
+    def value(self, name: str) -> exp.Expression:
+        return sql.verbatim(self.columns[name].expression)
+
+    def _batches(self, where: exp.Expression | None) -> Iterator[pa.Table]:
+        # An extra column has the place of a column whose value does not fit, or null.
+        columns = enumerate(self.columns.values())
+        tests = " ".join(f"WHEN {c.misfit} THEN {place}" for place, c in columns if c.misfit)
+        misfit = sql.verbatim(f"CASE {tests} END" if tests else "NULL::int4")
+        query = self.fetching(where).select(misfit)
+        stream = self.session.stream(sql.to_sql(query, self.dialect))
+        for batch in self.streams.enter_context(closing(stream)):
+            *arrays, places = batch.columns
+            if misfits := places.drop_null().unique().to_pylist():
+                raise _MisfitError(*(self.schema[place].name for place in misfits))
+            plain = pa.record_batch(list(map(_without_opaque_type, arrays)), self.schema.names)
+            yield conform(plain, self.schema, {})
+
+    def _result(self, query: str) -> pa.Table:
+        return pa.Table.from_batches(self.session.stream(query))
+
+
+def _without_opaque_type(values: pa.Array) -> pa.Array:
+    """Drivers before 1.13 do not know UUIDs, and give their bytes."""
+    if isinstance(values.type, pa.OpaqueType):
+        return values.storage
+    if pa.types.is_list(values.type) and isinstance(values.type.value_type, pa.OpaqueType):
+        return values.cast(pa.list_(values.type.value_type.storage_type))
+    return values
 
 
 def _tables_behind(
-    session: Session, from_where: str, with_parents: bool = False
+    session: Session, query: str, with_parents: bool = False
 ) -> set[tuple[Any, ...]]:
-    session.run(f"SELECT {from_where} LIMIT 0")
+    session.run(f"{query} LIMIT 0")
     return set(session.rows(_READ, [with_parents]))
-
-
-def _pieces(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.Table]:
-    """The last column of a batch has the place of a column that does not fit, or null."""
-    for batch in batches:
-        if misfits := batch[len(schema)].drop_null().unique().to_pylist():
-            raise _MisfitError(*(schema[index].name for index in misfits))
-        yield conform(batch.remove_column(len(schema)), schema, {})
-
-
-def _type_of(value: Any) -> str:
-    if isinstance(value, datetime):
-        return "timestamptz" if value.tzinfo else "timestamp"
-    known = (*_PARAMETER_TYPES, (date, "date"), (timedelta, "interval"))
-    return next((name for kind, name in known if isinstance(value, kind)), "unknown")
-
-
-def _text_of(value: Any) -> str:
-    if isinstance(value, timedelta):
-        return f"{value.total_seconds()} seconds"
-    return f"\\x{value.hex()}" if isinstance(value, bytes) else str(value)

@@ -4,22 +4,46 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from pcaqs_airflow.errors import PcaqsError, SettingsError
 from pcaqs_airflow.io.address import Address
 from pcaqs_airflow.io.driver_errors import translated
+from pcaqs_airflow.io.sql.drivers.bigquery import BigQueryDriver
+from pcaqs_airflow.io.sql.drivers.clickhouse import ClickHouseDriver
+from pcaqs_airflow.io.sql.drivers.databricks import DatabricksDriver
+from pcaqs_airflow.io.sql.drivers.dbapi import Driver, SQLiteDriver
+from pcaqs_airflow.io.sql.drivers.mysql import MySQLDriver
+from pcaqs_airflow.io.sql.drivers.named_types import SQLServerDriver, TrinoDriver
+from pcaqs_airflow.io.sql.drivers.redshift import RedshiftDriver
+from pcaqs_airflow.io.sql.drivers.snowflake import SnowflakeDriver
 from pcaqs_airflow.storage import Connections
 
-_CERTAIN_CLASSES = {"ProgrammingError", "DataError", "IntegrityError", "NotSupportedError"}
-# SQLite and MySQL report these as OperationalError, like a lost connection.
-_CERTAIN_WORDS = re.compile(
-    r"no such|syntax|unknown (column|database|table)|denied|does(n't| not) exist|not a database"
-    r"|has no column|already exists",
-    re.IGNORECASE,
-)
+# For each type of Airflow connection, SQLGlot's name for its dialect, and its driver.
+_WAREHOUSES: dict[str, tuple[str, type[Driver]]] = {
+    "athena": ("athena", Driver),
+    "clickhouse": ("clickhouse", ClickHouseDriver),
+    "databricks": ("databricks", DatabricksDriver),
+    "gcpbigquery": ("bigquery", BigQueryDriver),
+    "google_cloud_platform": ("bigquery", BigQueryDriver),
+    "hiveserver2": ("hive", Driver),
+    "impala": ("hive", Driver),
+    "mssql": ("tsql", SQLServerDriver),
+    "mysql": ("mysql", MySQLDriver),
+    "oracle": ("oracle", Driver),
+    "postgres": ("postgres", RedshiftDriver),
+    "presto": ("presto", TrinoDriver),
+    "redshift": ("redshift", RedshiftDriver),
+    "snowflake": ("snowflake", SnowflakeDriver),
+    "sqlite": ("sqlite", SQLiteDriver),
+    "trino": ("trino", TrinoDriver),
+}
+# A connection for JDBC or ODBC may name its database in the extra `dialect`.
+_DIALECTS = {name: dialect for name, (dialect, _) in _WAREHOUSES.items()}
+_DIALECTS |= {dialect: dialect for dialect in _DIALECTS.values()} | {"postgresql": "postgres"}
+_DIALECTS_BY_QUOTES = {"`{}`": "mysql", "[{}]": "tsql"}
 _SECRET_EXTRA = re.compile(r"pass|secret|token|key", re.IGNORECASE)
 
 
@@ -30,31 +54,56 @@ class Warehouse:
     address: Address
     connections: Connections
 
+    def __str__(self) -> str:
+        return str(self.address)
+
     @property
     def conn_id(self) -> str:
+        """The id of the Airflow connection."""
         return self.address.path.rstrip("/").removesuffix("@")
 
     @contextmanager
     def hook(self, kind: type[PcaqsError], doing: str) -> Iterator[Any]:
+        """The connection's hook. A driver's error becomes `kind` or a TransientError."""
+        stored, hook = self._stored_and_hook()
+        extras = [str(v) for name, v in stored.extra_dejson.items() if _SECRET_EXTRA.search(name)]
+        is_permanent = _dialect_and_driver(stored, hook)[1].is_permanent
+        with translated(kind, doing, is_permanent, [stored.password, *extras]):
+            yield hook
+
+    @contextmanager
+    def driver(self, kind: type[PcaqsError], doing: str) -> Iterator[Driver]:
+        """An open connection, whose errors are treated as by `hook`."""
+        with self.hook(kind, doing) as hook:
+            dialect, driver = _dialect_and_driver(self.connections.connection(self.conn_id), hook)
+            with closing(driver(hook, dialect)) as opened:
+                yield opened
+
+    def _stored_and_hook(self) -> tuple[Any, Any]:
         stored = self.connections.connection(self.conn_id)
         try:
-            hook = stored.get_hook()
+            hook = self.connections.sql_hook(stored)
         except Exception as error:
             raise SettingsError(
                 f"The connection {self.conn_id!r} has no hook ({type(error).__name__}). "
                 f"Install Airflow's provider for its type, {stored.conn_type}."
             ) from None
-        if not hasattr(hook, "placeholder"):
+        if not hasattr(type(hook), "placeholder"):
             raise SettingsError(
                 f"The connection {self.conn_id!r} is of type {stored.conn_type}, which does not "
                 "run SQL. Name a database connection."
             )
         hook.log_sql = False  # Load statements often hold storage keys.
-        extras = [str(v) for name, v in stored.extra_dejson.items() if _SECRET_EXTRA.search(name)]
-        with translated(kind, doing, _is_certain, [stored.password, *extras]):
-            yield hook
+        return stored, hook
 
 
-def _is_certain(error: Exception) -> bool:
-    classes = {kind.__name__ for kind in type(error).__mro__}
-    return bool(classes & _CERTAIN_CLASSES or _CERTAIN_WORDS.search(str(error)))
+def _dialect_and_driver(stored: Any, hook: Any) -> tuple[str, type[Driver]]:
+    extras = stored.extra_dejson
+    if stored.conn_type == "postgres" and (
+        extras.get("redshift") or extras.get("redshift-serverless")
+    ):
+        return _WAREHOUSES["redshift"]
+    if stored.conn_type in _WAREHOUSES:
+        return _WAREHOUSES[stored.conn_type]
+    by_quotes = _DIALECTS_BY_QUOTES.get(hook.escape_word_format, "")
+    return _DIALECTS.get(extras.get("dialect"), by_quotes), Driver

@@ -1,111 +1,137 @@
-"""A query on any SQL warehouse, fetched in batches through its Airflow hook."""
+"""A table or query in any SQL warehouse, fetched in batches through its Airflow hook."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from datetime import date
 from typing import Any
 
 import pyarrow as pa
+from sqlglot import exp
 
-from pcaqs_airflow.config import Settings
-from pcaqs_airflow.engines import Engine
+from pcaqs_airflow.config import SourceConfig
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.io.address import Address
-from pcaqs_airflow.io.columns import chosen_columns
-from pcaqs_airflow.io.extract import write_extract
-from pcaqs_airflow.io.snapshot import SnapshotTable
 from pcaqs_airflow.io.sql import statements as sql
 from pcaqs_airflow.io.sql.connection import Warehouse
-from pcaqs_airflow.io.sql.values import to_array
-from pcaqs_airflow.storage import Connections, Location
-
-_BATCH_VALUES = 250_000
-_MYSQL_DRIVERS = ("MySQLdb", "pymysql")
+from pcaqs_airflow.io.sql.drivers.dbapi import Driver, ResultColumn
+from pcaqs_airflow.io.sql.source import QUERY_ALIAS, DatabaseSource, Result, SourceRows
+from pcaqs_airflow.storage import Connections
 
 
-def open_source(address: Address, settings: Settings, connections: Connections) -> HookSource:
+def open_source(address: Address, config: SourceConfig, connections: Connections) -> HookSource:
+    """The source at a sql:// URI."""
     address.allow_only("table")
-    return HookSource(
-        Warehouse(address, connections), sql.Selection.of(address, settings), settings
-    )
+    return HookSource(address, config, connections)
 
 
-@dataclass(frozen=True)
-class HookSource:
-    warehouse: Warehouse
-    selection: sql.Selection
-    settings: Settings
+class HookSource(DatabaseSource):
+    """Reads through the driver that suits the connection's type."""
+
+    @property
+    def _warehouse(self) -> Warehouse:
+        return Warehouse(self.address, self.connections)
 
     def covers(self, place: object) -> bool:
-        """A PostgreSQL destination may be this very table, named another way."""
-        address, connections = self.warehouse.address, self.warehouse.connections
-        if getattr(getattr(place, "address", None), "system", None) != "postgres":
+        """Whether `place` is a table that the job reads, perhaps through another connection."""
+        system = getattr(getattr(place, "address", None), "system", None)
+        if system not in ("postgres", "sql"):
             return False
-        if connections.connection(self.warehouse.conn_id).conn_type != "postgres":
+        stored = self.connections.connection(self._warehouse.conn_id)
+        if isinstance(place, Warehouse):
+            other = self.connections.connection(place.conn_id)
+            return _database(stored) == _database(other) and self._names(
+                place.address.options["table"]
+            )
+        if stored.conn_type != "postgres":
             return False
         from pcaqs_airflow.io.postgres import reader as postgres
 
-        direct = replace(address, path=f"{self.warehouse.conn_id}@")
-        return postgres.open_source(direct, self.settings, connections).covers(place)
+        direct = replace(self.address, path=f"{self._warehouse.conn_id}@")
+        return postgres.open_source(direct, self.config, self.connections).covers(place)
 
-    def snapshot(self, extract: Location, engine: Engine) -> SnapshotTable:
-        with (
-            self.warehouse.hook(SourceError, f"read {self.warehouse.address}") as hook,
-            closing(hook.get_conn()) as connection,
-        ):
-            # It ends with the connection. Closed first, MySQL's would fetch every row that is left.
-            cursor = self._execute(hook, connection, self._statement(hook, connection))
-            names = [column[0] for column in cursor.description]
-            if not (self.settings.columns or self.settings.exclude):
-                chosen_columns(names, self.settings)  # Checks the other column options.
-            schema = pa.schema([(name, pa.null()) for name in names])
-            version = f"{self.warehouse.conn_id}, in one query"
-            return write_extract(_pieces(cursor, names), schema, extract, engine, version)
+    def _names(self, table: str) -> bool:
+        """Whether the job's SQL names `table`. A name without a schema may be in any."""
+        written = [part.casefold() for part in reversed(sql.name_parts(table))]
+        names = sql.dotted_names(f"{self.config.query or ''} {self.config.where or ''}")
+        return any(
+            all(a.casefold() == b for a, b in zip(reversed(name), written, strict=False))
+            for name in [*names, *([sql.name_parts(self.table_name)] if self.table_name else [])]
+        )
 
-    def _statement(self, hook: Any, connection: Any) -> str:
-        """The user's query is wrapped only if need be, since some dialects limit subqueries."""
-        marks = hook.escape_word_format.format("")
-        name = self.selection.table and sql.qualified(sql.name_parts(self.selection.table), marks)
-        if not (self.settings.columns or self.settings.exclude):
-            bare = not self.selection.where and self.selection.query
-            return bare or f"SELECT * {self.selection.from_where(name)}"
-        nothing = f"SELECT * {replace(self.selection, where='1 = 0').from_where(name)}"
-        with closing(self._execute(hook, connection, nothing)) as cursor:
-            names = chosen_columns([column[0] for column in cursor.description], self.settings)
-            cursor.fetchall()
-        columns = ", ".join(sql.quote(column, marks) for column in names)
-        return f"SELECT {columns} {self.selection.from_where(name)}"
+    def read(self, use: Callable[[SourceRows], Result]) -> Result:
+        """Call `use` on a new connection."""
+        with self._warehouse.driver(SourceError, f"read {self.address}") as driver:
+            table, described = self._described(driver)
+            names = set(self.chosen([column.name for column in described]))
+            chosen = [column for column in described if column.name in names]
+            # In an unknown dialect, a bare name in double quotes might be a string.
+            owner = None if driver.dialect else sql.verbatim(table or QUERY_ALIAS)
+            values = {c.name: c.value or sql.column(c.name, owner) for c in chosen}
+            query, where = self.user_sql(driver.dialect)
+            as_written = chosen == described and not (where or any(c.value for c in chosen))
+            rows = _HookRows(
+                driver.dialect,
+                self.relation(table, driver.dialect),
+                pa.schema((column.name, column.type) for column in chosen),
+                f"{self._warehouse.conn_id}, in one query",
+                driver,
+                values,
+                query if as_written else "",
+            )
+            return use(rows)
 
-    def _execute(self, hook: Any, connection: Any, statement: str) -> Any:
-        driver = type(connection).__module__.partition(".")[0]
-        is_mysql = driver in (*_MYSQL_DRIVERS, "mysql")
-        sql.check_only_reads(statement, is_mysql)
-        text, values = sql.bind(statement, self.settings.params, lambda _: "\0", is_mysql)
-        if values and hook.placeholder == "%s" and driver != "mysql":
-            text = text.replace("%", "%%")
-        text = text.replace("\0", hook.placeholder)
-        if driver == "sqlite3":  # Its adapters for these are deprecated.
-            values = [str(value) if isinstance(value, date) else value for value in values]
-        if driver in _MYSQL_DRIVERS:  # Their default cursor loads the whole result.
-            cursor = connection.cursor(sys.modules[f"{driver}.cursors"].SSCursor)
-        else:
-            cursor = connection.cursor()
-        cursor.execute(*([text, tuple(values)] if values else [text]))
-        if cursor.description is None:
-            raise SourceError("The query returns no result. Give a SELECT.")
-        return cursor
+    def _described(self, driver: Driver) -> tuple[str | None, list[ResultColumn]]:
+        """The quoted name of the table, if there is one, and the source's columns."""
+        query, where = self.user_sql(driver.dialect)
+
+        def columns(table: str | None) -> list[ResultColumn]:
+            whole = sql.to_sql(self.relation(table, driver.dialect).select("*"), driver.dialect)
+            return driver.describe(query if query and not where else whole)
+
+        if not self.table_name:
+            return None, columns(None)
+        *others, last = sql.spellings(self.table_name, driver.dialect)
+        for table in others:
+            try:
+                driver.describe(f"SELECT * FROM {table}")
+            except Exception as error:
+                if not driver.is_permanent(error):
+                    raise
+                driver.recover()
+            else:
+                return table, columns(table)
+        return last, columns(last)
 
 
-def _pieces(cursor: Any, names: Sequence[str]) -> Iterator[pa.Table]:
-    types = [pa.null()] * len(names)
-    while rows := cursor.fetchmany(max(_BATCH_VALUES // len(names), 1)):
-        if isinstance(rows[0], Mapping):  # The connection asks for a dictionary cursor.
-            rows = [row.values() for row in rows]
-        columns = zip(names, zip(*rows, strict=True), types, strict=True)
-        arrays = [to_array(name, values, so_far) for name, values, so_far in columns]
-        types = [array.type for array in arrays]
-        yield pa.Table.from_arrays(arrays, names)
+def _database(stored: Any) -> list[object]:
+    """The parts of a connection that say which database it reaches."""
+    extras = map(stored.extra_dejson.get, ("account", "database", "project", "catalog"))
+    return [stored.conn_type, stored.host, stored.port, stored.schema, *extras]
+
+
+@dataclass(frozen=True)
+class _HookRows(SourceRows):
+    """`whole_query` is the user's, if it gives just these rows. Not every query can be nested."""
+
+    driver: Driver
+    values: dict[str, exp.Expression]
+    whole_query: str
+
+    def value(self, name: str) -> exp.Expression:
+        return self.values[name].copy()
+
+    def hold_snapshot(self) -> None:
+        if self.driver.snapshot_statements:
+            self.driver.recover()
+        for statement in self.driver.snapshot_statements:
+            self.driver.run(statement)
+
+    def _batches(self, where: exp.Expression | None) -> Iterator[pa.Table]:
+        query = (not where and self.whole_query) or sql.to_sql(self.fetching(where), self.dialect)
+        return self.driver.batches(query, self.schema)
+
+    def _result(self, query: str) -> pa.Table:
+        tables = list(self.driver.batches(query))
+        numbered = [t.rename_columns(list(map(str, range(t.num_columns)))) for t in tables]
+        return pa.concat_tables(numbered, promote_options="permissive") if tables else pa.table({})

@@ -1,48 +1,60 @@
-"""Building SQL in which users' names are quoted and their values bound."""
+"""Users' names, values and SQL, put into statements by SQLGlot so that they stay text.
+
+Users' own SQL is split into tokens but never parsed, so it reaches the database as they wrote it.
+`dialect` is always SQLGlot's name for one.
+"""
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from itertools import pairwise
 from typing import Any
+from uuid import UUID
 
-from pcaqs_airflow.config import Settings
+from sqlglot import ErrorLevel, TokenType, exp, tokenize
+from sqlglot.errors import TokenError, UnsupportedError
+from sqlglot.tokens import Token
+
 from pcaqs_airflow.errors import SettingsError
-from pcaqs_airflow.io.address import Address
 
-_STANDARD_STRING = r"'[^']*'"
-_ESCAPED_STRING = r"'(?:[^'\\]|\\.)*'"
-# Strings, quoted names and comments are matched whole, so that nothing in them is taken for SQL.
-_PARAMETERS = {
-    backslashes: re.compile(
-        rf"""\b[eE]{_ESCAPED_STRING} | {_ESCAPED_STRING if backslashes else _STANDARD_STRING}
-        | "[^"]*" | `[^`]*` | (?P<tag>\$\w*\$).*?(?P=tag) | --[^\n]* | /\*.*?\*/
-        | (?P<bare_in>\bIN\s*)? (?<![\w:)\]'"]) :(?P<name>[^\W\d]\w*)""",
-        re.VERBOSE | re.DOTALL | re.IGNORECASE,
-    )
-    for backslashes in (False, True)
-}
-_WRITING = re.compile(
-    r"(?:^|;)\s*(alter|create(?!\s+temp)|delete|drop|insert|merge|replace|truncate|update)\b"
-    r"|[()]\s*(delete(?=\s+from\b)|insert(?=\s+into\b)|update(?=\s+\S+\s+set\b))",
-    re.IGNORECASE,
-)
+# A colon that follows a name or a bracket is a slice or a path into JSON.
+_PARAMETER = re.compile(r"""(?<![\w:)\]'"`]):([^\W\d]\w*)""")
 _NAME_PART = r'"(?:[^"]|"")+"|[^."]+'
+_STATEMENTS = {"ALTER", "CREATE", "DELETE", "DROP", "INSERT", "MERGE", "REPLACE", "TRUNCATE"}
+_WRITES_IN_A_QUERY = {("DELETE", "FROM"), ("INSERT", "INTO"), ("MERGE", "INTO")}
 
 
-def quote(name: str, marks: str = '""') -> str:
-    opening, closing = marks[0], marks[-1]
-    return f"{opening}{name.replace(closing, closing * 2)}{closing}"
+def to_sql(node: exp.Expression, dialect: str) -> str:
+    """The text of `node`. What the dialect cannot say is an error, and is never left out."""
+    return node.sql(dialect, unsupported_level=ErrorLevel.RAISE)
 
 
-def literal(text: str) -> str:
-    """For the few statements that take no parameter, in systems with standard strings."""
-    return quote(text, "''")
+def verbatim(text: str) -> exp.Expression:
+    """SQL that is already in the right dialect, as a node of a tree."""
+    return exp.Var(this=text)
+
+
+def column(name: str, table: exp.Expression | None = None) -> exp.Column:
+    """A reference to the column of exactly this name."""
+    return exp.Column(this=exp.to_identifier(name, quoted=True), table=table)
+
+
+def quote(name: str, dialect: str = "duckdb") -> str:
+    """A name in quotes. The default dialect quotes as PostgreSQL does."""
+    return exp.to_identifier(name, quoted=True).sql(dialect)
+
+
+def qualified(parts: Iterable[str], dialect: str = "duckdb") -> str:
+    """A table's whole name, with each part in quotes."""
+    return ".".join(quote(part, dialect) for part in parts)
 
 
 def name_parts(name: str) -> list[str]:
-    """Split `schema.table`. A part that holds a dot goes in double quotes."""
+    """Split a URI's `schema.table`. A part that holds a dot goes in double quotes."""
     if not re.fullmatch(rf"(?:{_NAME_PART})(?:\.(?:{_NAME_PART}))*", name):
         raise SettingsError(
             f'{name!r} is not a table name. Write schema.table, or "a.b" in quotes.'
@@ -51,79 +63,135 @@ def name_parts(name: str) -> list[str]:
     return [part[1:-1].replace('""', '"') if part[0] == '"' else part for part in parts]
 
 
-def qualified(parts: Iterable[str], marks: str = '""') -> str:
-    return ".".join(quote(part, marks) for part in parts)
+def spellings(name: str, dialect: str) -> list[str]:
+    """A URI's table name in quotes: as it is written, and then as SQL would read it unquoted."""
+    fold = {"snowflake": str.upper, "oracle": str.upper, "postgres": str.lower}.get(dialect, str)
+    folded = re.sub(_NAME_PART, lambda part: part[0] if '"' in part[0] else fold(part[0]), name)
+    return [qualified(name_parts(spelling), dialect) for spelling in dict.fromkeys([name, folded])]
 
 
-def parameter_names(sql: str | None) -> set[str]:
-    """Every `:name` that any dialect would see."""
-    matches = (match for pattern in _PARAMETERS.values() for match in pattern.finditer(sql or ""))
-    return {match["name"] for match in matches if match["name"]}
+def dotted_names(text: str) -> list[list[str]]:
+    """Everything in `text` that could be a table's name, in any dialect and split at its dots."""
+    names = re.findall(r"[\w$-]+(?:\.[\w$-]+)*", re.sub(r'["`\[\]]', "", text))
+    return [name.split(".") for name in names]
 
 
-def check_only_reads(query: str, backslashes: bool) -> None:
-    """Catches a mistake where no read-only transaction can. It is no substitute for grants."""
-    if writing := _WRITING.search(_PARAMETERS[backslashes].sub(" ", query)):
+def literal(value: Any, dialect: str = "duckdb") -> str:
+    """A value as a constant. Drivers disagree on placeholders and on `%`, so none is used."""
+    try:
+        text = to_sql(_constant(value, dialect), dialect)
+    except (UnsupportedError, ValueError):
         raise SettingsError(
-            f"query holds {(writing[1] or writing[2]).upper()}, which would change the source's "
-            "database. Give only a SELECT."
-        )
+            f"A parameter of type {type(value).__name__} cannot be sent to this database as it "
+            "is. Write it in the SQL itself."
+        ) from None
+    # Spark replaces ${name} by a variable's value, even inside a string.
+    return text.replace("${", r"$\{") if dialect in ("databricks", "spark", "hive") else text
+
+
+def _constant(value: Any, dialect: str) -> exp.Expression:
+    if isinstance(value, bool) and dialect in ("tsql", "oracle"):
+        value = int(value)
+    if isinstance(value, float | Decimal) and not math.isfinite(value):
+        return exp.cast(exp.Literal.string(Decimal(value)), "double")
+    if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
+        digits = format(value, "f") if isinstance(value, Decimal) else str(value)
+        exponent = "e0" if isinstance(value, float) and "e" not in digits else ""
+        number = verbatim(digits + exponent)
+        return exp.Paren(this=number) if digits.startswith("-") else number  # "--" is a comment.
+    if isinstance(value, str | UUID | time):
+        return _string(str(value), dialect)
+    if isinstance(value, timedelta):
+        return exp.Interval(this=exp.Literal.string(value.total_seconds()), unit=exp.var("SECOND"))
+    if isinstance(value, datetime):
+        return _timestamp(value, dialect)
+    if dialect == "clickhouse" and isinstance(value, date):  # Its plain dates begin in 1970.
+        return exp.Anonymous(this="toDate32", expressions=[exp.Literal.string(value)])
+    if dialect in ("clickhouse", "redshift") and isinstance(value, bytes):
+        function = "unhex" if dialect == "clickhouse" else "FROM_HEX"
+        return exp.Anonymous(this=function, expressions=[exp.Literal.string(value.hex())])
+    return exp.convert(value)
+
+
+def _string(text: str, dialect: str) -> exp.Expression:
+    if "\0" in text or (not dialect and "\\" in text):  # An unknown dialect may take it to escape.
+        raise ValueError(text)
+    if dialect == "mysql" and not (text.isprintable() and "\\" not in text):
+        return verbatim(f"_utf8mb4 X'{text.encode().hex()}'")  # The same in every sql_mode.
+    return exp.National(this=text) if dialect == "tsql" else exp.Literal.string(text)
+
+
+def _timestamp(moment: datetime, dialect: str) -> exp.Expression:
+    moment = moment.astimezone(UTC) if moment.tzinfo else moment
+    if dialect in ("oracle", "trino", "athena"):
+        return verbatim(f"TIMESTAMP '{moment}'")
+    if dialect == "mysql" and moment.tzinfo:
+        return verbatim(f"CONVERT_TZ('{moment.replace(tzinfo=None)}', '+00:00', @@time_zone)")
+    return exp.convert(moment)
 
 
 def bind(
-    sql: str,
-    params: Mapping[str, Any] | None,
-    placeholder: Callable[[int], str],
-    backslashes: bool = False,
-) -> tuple[str, list[Any]]:
-    """Put `placeholder(index)` for each `:name`, and list the values. A list is spread for IN."""
-    values: list[Any] = []
-
-    def replace(match: re.Match[str]) -> str:
-        name, bare_in = match["name"], match["bare_in"]
-        if name is None:
-            return match[0]
-        if name not in (params or {}):
-            raise SettingsError(f"The SQL uses :{name}, which params lacks. Add it to params.")
-        value = (params or {})[name]
-        items = list(value) if isinstance(value, list | tuple | set) else [value]
-        if not items or any(isinstance(item, Mapping | list) for item in items):
-            raise SettingsError(f"params[{name!r}] must be a value, or a list of one or more.")
-        marks = []
-        for item in items:
-            marks.append("NULL" if item is None else placeholder(len(values)))
-            values.extend([] if item is None else [item])
-        return f"{bare_in}({', '.join(marks)})" if bare_in else ", ".join(marks)
-
-    return _PARAMETERS[backslashes].sub(replace, sql), values
+    texts: Iterable[str], params: Mapping[str, Any], dialect: str, spell: Callable[[Any], str]
+) -> list[str]:
+    """Put `spell(value)` for each `:name` in `texts`. A list is spread, for IN."""
+    bound, unused = [], set(params)
+    for text in texts:
+        pieces, done = [], 0
+        for before, token in pairwise(_tokens(text, dialect)):
+            if token.token_type == TokenType.COLON and (at := _PARAMETER.match(text, token.start)):
+                items = ", ".join("NULL" if v is None else spell(v) for v in _items(params, at[1]))
+                bare_in = before.token_type == TokenType.IN
+                pieces += [text[done : at.start()], f"({items})" if bare_in else items]
+                done = at.end()
+                unused.discard(at[1])
+        bound.append("".join([*pieces, text[done:]]))
+    if unused:
+        raise SettingsError(
+            f"params has {min(unused)!r}, but neither where nor query uses :{min(unused)}. "
+            "Write it there, without quotes around it, or remove it."
+        )
+    return bound
 
 
-@dataclass(frozen=True)
-class Selection:
-    """The rows that a job reads from a database: a table or a query, and a filter."""
+def _items(params: Mapping[str, Any], name: str) -> list[Any]:
+    if name not in params:
+        raise SettingsError(f"The SQL uses :{name}, which params lacks. Add it to params.")
+    value = params[name]
+    items = list(value) if isinstance(value, list | tuple | set) else [value]
+    if not items or any(isinstance(item, Mapping | list) for item in items):
+        raise SettingsError(f"params[{name!r}] must be a value, or a list of one or more.")
+    return items
 
-    table: str | None
-    query: str | None
-    where: str | None
 
-    @classmethod
-    def of(cls, address: Address, settings: Settings) -> Selection:
-        table = address.options.get("table")
-        if table and settings.query:
-            raise SettingsError(f"{address} names a table, so it takes no query. Give one of them.")
-        query = settings.query and re.sub(r";[\s;]*(--[^\n']*\s*)*$", "", settings.query)
-        return cls(table, query, settings.where)
+def single_query(text: str, dialect: str) -> str:
+    """`text` without its closing semicolons.
 
-    @property
-    def is_known(self) -> bool:
-        """A query is never stored, so a later task that runs alone may not have it."""
-        return bool(self.table or self.query)
+    A statement that writes is refused. That catches mistakes, and does not replace grants.
+    """
+    tokens = list(_tokens(text, dialect))[1:]
+    while tokens and tokens[-1].token_type == TokenType.SEMICOLON:
+        text = text[: tokens.pop().start]
+    words = [";", *(text[token.start : token.end + 1].upper() for token in tokens), "", ""]
+    for before, word, after, then in zip(words, words[1:], words[2:], words[3:], strict=False):
+        nested = (word, after) in _WRITES_IN_A_QUERY or (word, then) == ("UPDATE", "SET")
+        if (before == ";" and word in {*_STATEMENTS, "UPDATE"}) or (before in "()" and nested):
+            raise SettingsError(
+                f"The SQL holds {word}, which would change the source's database. "
+                "Give only a SELECT, or a condition."
+            )
+    if ";" in words[1:]:
+        raise SettingsError("The SQL holds several statements. Give one SELECT, or a condition.")
+    return text
 
-    def from_where(self, table: str | None) -> str:
-        """What follows a SELECT's columns. `table` is the quoted name."""
-        if not self.is_known:
-            raise SettingsError("The source needs ?table=name in its URI, or the query option.")
-        # Line breaks end any comment in the user's SQL.
-        where = f" WHERE (\n{self.where}\n)" if self.where else ""
-        rows = table or f"(\n{self.query}\n) source_rows"
-        return f"FROM {rows}{where}"
+
+def _tokens(text: str, dialect: str) -> Iterator[Token]:
+    """An opening bracket, so that no first word is taken for a command, and the text's tokens."""
+    try:
+        tokens = tokenize(f"({text}", dialect)
+    except TokenError:
+        raise SettingsError(
+            "where or query has a quote or a comment that is never closed. Close it."
+        ) from None
+    for token in tokens:
+        token.start, token.end = token.start - 1, token.end - 1
+        yield token

@@ -1,4 +1,4 @@
-"""A DB-API driver's Python values as Arrow arrays. The values show the types, which may widen."""
+"""A DB-API driver's Python values as Arrow arrays, for columns whose type is not declared."""
 
 from __future__ import annotations
 

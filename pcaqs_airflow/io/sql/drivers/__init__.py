@@ -1,0 +1,1 @@
+"""How queries are run through each kind of Airflow hook."""

@@ -1,0 +1,163 @@
+"""Any DB-API driver. The other drivers override what their database does better."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+from sqlglot import exp
+
+from pcaqs_airflow.errors import SourceError
+from pcaqs_airflow.io.driver_errors import TRANSIENT_STATES, sqlstate
+from pcaqs_airflow.io.sql import statements as sql
+from pcaqs_airflow.io.sql.values import to_array
+
+BATCH_VALUES = 250_000
+_PERMANENT_CLASSES = {"ProgrammingError", "DataError", "IntegrityError", "NotSupportedError"}
+
+
+@dataclass(frozen=True)
+class ResultColumn:
+    """A column of a query's result.
+
+    Attributes:
+        type: The declared type, or null if only the values show it.
+        value: The SQL that fetches it, if the driver would change the column as it is.
+    """
+
+    name: str
+    type: pa.DataType
+    value: exp.Expression | None = None
+
+
+class Driver:
+    """An open connection. Statements are sent as plain text, with no parameters.
+
+    Attributes:
+        snapshot_statements: What begins a transaction in which all queries see the same rows.
+    """
+
+    snapshot_statements: tuple[str, ...] = ()
+
+    def __init__(self, hook: Any, dialect: str) -> None:
+        self.dialect = dialect
+        self.connection = self._connect(hook)
+
+    def _connect(self, hook: Any) -> Any:
+        return hook.get_conn()
+
+    def close(self) -> None:
+        """End the connection, and any query that is still running on it."""
+        self.connection.close()
+
+    def run(self, statement: str) -> None:
+        """Run a statement that has no result."""
+        with closing(self.connection.cursor()) as cursor:
+            cursor.execute(statement)
+
+    def recover(self) -> None:
+        """End the transaction, since some databases accept nothing more after an error."""
+        with suppress(Exception):  # Others have no transactions.
+            self.connection.rollback()
+
+    def describe(self, query: str) -> list[ResultColumn]:
+        """The columns of `query`. No row is read."""
+        with closing(self.connection.cursor()) as cursor:
+            cursor.execute(self._without_rows(query))
+            names = [column[0] for column in cursor.description]
+            columns = list(map(ResultColumn, names, self._declared_types(cursor)))
+            cursor.fetchall()
+        return columns
+
+    def _without_rows(self, query: str) -> str:
+        rows = exp.select("*").from_(sql.verbatim(f"(\n{query}\n) described")).where("1 = 0")
+        return sql.to_sql(rows, self.dialect)
+
+    def _declared_types(self, cursor: Any) -> list[pa.DataType]:
+        return [pa.null()] * len(cursor.description)
+
+    def batches(self, query: str, schema: pa.Schema | None = None) -> Iterator[pa.Table]:
+        """The result of `query`. `schema` has its names and declared types, if they are known."""
+        types = schema.types if schema else []
+        for names, rows in self._pages(query):
+            if isinstance(rows[0], Mapping):  # The connection asks for a dictionary cursor.
+                rows = [row.values() for row in rows]
+            fields = schema or pa.schema((name, pa.null()) for name in names)
+            columns = zip(fields, zip(*rows, strict=True), types or fields.types, strict=True)
+            arrays = [_array(field, values, so_far) for field, values, so_far in columns]
+            types = [array.type for array in arrays]
+            yield pa.Table.from_arrays(arrays, fields.names)
+
+    def _pages(self, query: str) -> Iterator[tuple[list[str], Sequence[Any]]]:
+        # The cursor ends with the connection. Closed first, MySQL's would fetch every row left.
+        cursor = self._streaming_cursor()
+        cursor.execute(query)
+        names = [column[0] for column in cursor.description]
+        while rows := cursor.fetchmany(max(BATCH_VALUES // len(names), 1)):
+            yield names, rows
+
+    def _streaming_cursor(self) -> Any:
+        return self.connection.cursor()
+
+    @staticmethod
+    def is_permanent(error: Exception) -> bool:
+        """Whether the database would fail in the same way again."""
+        if state := sqlstate(error):
+            return not state.startswith(TRANSIENT_STATES)
+        return is_named(error, *_PERMANENT_CLASSES)
+
+
+class ArrowDriver(Driver):
+    """A driver that returns Arrow itself."""
+
+    def _arrow(self, query: str) -> Iterator[pa.Table]:
+        raise NotImplementedError
+
+    def batches(self, query: str, schema: pa.Schema | None = None) -> Iterator[pa.Table]:
+        """The result of `query`, in the types of `schema` wherever they hold every value."""
+        for table in self._arrow(query):
+            if schema:
+                table = pa.table(list(map(_cast, table.columns, schema.types)), schema.names)
+            yield table
+
+
+class SQLiteDriver(Driver):
+    """SQLite's types belong to values and not to columns, so none is declared."""
+
+    snapshot_statements = ("BEGIN",)
+
+    @staticmethod
+    def is_permanent(error: Exception) -> bool:
+        """Every error is, but for a busy file or a failing disk."""
+        busy = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+        disk = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL)
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        return isinstance(error, sqlite3.Error) and code not in (*busy, *disk)
+
+
+def is_named(error: Exception, *names: str) -> bool:
+    """Whether `error` is of a class with one of `names`. Each driver defines its own classes."""
+    return any(kind.__name__ in names for kind in type(error).__mro__)
+
+
+def _array(field: pa.Field, values: Sequence[Any], so_far: pa.DataType) -> pa.Array:
+    if pa.types.is_null(field.type):
+        return to_array(field.name, values, so_far)
+    try:
+        return pa.array(values, field.type)
+    except (pa.ArrowException, OverflowError, TypeError, ValueError):
+        raise SourceError(
+            f"Column {field.name!r} holds a value that is no {field.type}, such as a zero date. "
+            "Cast it in the query, or exclude it."
+        ) from None
+
+
+def _cast(values: pa.ChunkedArray, declared: pa.DataType) -> pa.ChunkedArray:
+    if not pa.types.is_null(declared):
+        with suppress(pa.ArrowInvalid):  # The extract then widens the column.
+            return values.cast(declared)
+    return values

@@ -1,0 +1,52 @@
+"""Snowflake, whose connector returns Arrow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import pyarrow as pa
+
+from pcaqs_airflow.io.sql.drivers.dbapi import ArrowDriver, ResultColumn
+from pcaqs_airflow.io.sql.types import decimal_type
+
+_FIXED = 0
+# The keys are the connector's codes. Variants, objects and arrays arrive as JSON text.
+_TYPES = {
+    1: pa.float64(),
+    2: pa.string(),
+    3: pa.date32(),
+    **dict.fromkeys((6, 7), pa.timestamp("us", "UTC")),
+    8: pa.timestamp("us"),
+    11: pa.binary(),
+    12: pa.time64("us"),
+    13: pa.bool_(),
+}
+
+
+class SnowflakeDriver(ArrowDriver):
+    """Each batch has the narrowest type that holds it, so batches are cast to the declared one."""
+
+    def _connect(self, hook: Any) -> Any:
+        connection = hook.get_conn()
+        # Otherwise decimals become floats. The hook cannot pass this option, and its setter is
+        # broken in the connector.
+        connection._arrow_number_to_decimal = True
+        return connection
+
+    def describe(self, query: str) -> list[ResultColumn]:
+        """The columns of `query`. No row is read."""
+        with closing(self.connection.cursor()) as cursor:
+            return [ResultColumn(c.name, _arrow_type(c)) for c in cursor.describe(query)]
+
+    def _arrow(self, query: str) -> Iterator[pa.Table]:
+        with closing(self.connection.cursor()) as cursor:
+            yield from cursor.execute(query).fetch_arrow_batches()
+
+
+def _arrow_type(column: Any) -> pa.DataType:
+    if column.type_code != _FIXED:
+        return _TYPES.get(column.type_code, pa.null())
+    # Every INT is declared as NUMBER(38, 0). Only a value beyond 64 bits keeps it a decimal.
+    return decimal_type(column.precision, column.scale) if column.scale else pa.int64()
