@@ -55,5 +55,8 @@ with DAG("training_set_refresh", schedule="0 4 * * *", doc_md=__doc__, tags={"pc
     make_up_payments() >> payments
     payments.then_prune(keep=7)
 
-with DAG("train_fraud_model", schedule=payments.asset, tags={"pcaqs"}):
+# A paused DAG misses asset events, so this one starts unpaused. Only a publication runs it.
+with DAG(
+    "train_fraud_model", schedule=payments.asset, is_paused_upon_creation=False, tags={"pcaqs"}
+):
     train()

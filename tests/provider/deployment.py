@@ -20,7 +20,7 @@ SERVICES = (["api-server", "--workers", "1"], ["scheduler", "--skip-serve-logs"]
 
 
 @contextmanager
-def deployed(environment):
+def deployed(environment, poll_seconds=0.5):
     home, port = Path(environment["AIRFLOW_HOME"]), free_port()
     url = f"http://127.0.0.1:{port}"
     (home / "logins.json").write_text(json.dumps(dict.fromkeys(["admin", "outsider"], PASSWORD)))
@@ -52,7 +52,7 @@ def deployed(environment):
                 command = [PROGRAMS / "airflow", *service]
                 processes.append(psutil.Popen(command, env=environment, stdout=log, stderr=log))
         with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
-            yield Deployment(home, client, processes)
+            yield Deployment(home, client, processes, poll_seconds)
     finally:
         for process in processes:
             with suppress(psutil.NoSuchProcess):
@@ -63,7 +63,8 @@ def deployed(environment):
 
 
 class Deployment:
-    def __init__(self, home, client, processes):
+    def __init__(self, home, client, processes, poll_seconds):
+        self.poll_seconds = poll_seconds
         self.home, self.client, self.processes = home, client, processes
         self.url = str(client.base_url).rstrip("/")
         self.admin = self.wait_for("the API server", lambda: self.log_in("admin"))
@@ -77,7 +78,7 @@ class Deployment:
             with suppress(httpx.TransportError):
                 if found := probe():
                     return found
-            time.sleep(0.5)
+            time.sleep(self.poll_seconds)
         raise AssertionError(f"Gave up waiting for {what}. See the logs in {self.home}")
 
     def log_in(self, user):
@@ -92,11 +93,14 @@ class Deployment:
         assert answer.is_success, answer.text
         return answer.json()
 
-    def unpause(self, dag_id):
+    def wait_until_parsed(self, dag_id):
         def is_parsed():
             return any(dag["dag_id"] == dag_id for dag in self.call("GET", "/dags")["dags"])
 
         self.wait_for(f"{dag_id} to be parsed", is_parsed)
+
+    def unpause(self, dag_id):
+        self.wait_until_parsed(dag_id)
         self.call("PATCH", f"/dags/{dag_id}", is_paused=False)
 
     def runs(self, dag_id):
@@ -104,9 +108,14 @@ class Deployment:
         listed = self.call("GET", f"/dags/{dag_id}/dagRuns?order_by=id")["dag_runs"]
         return [f"/dags/{dag_id}/dagRuns/{quote(run['dag_run_id'])}" for run in listed]
 
-    def trigger(self, dag_id):
-        self.call("POST", f"/dags/{dag_id}/dagRuns", logical_date=None)
+    def trigger(self, dag_id, **fields):
+        self.call("POST", f"/dags/{dag_id}/dagRuns", **{"logical_date": None, **fields})
         return self.runs(dag_id)[-1]
+
+    def clear(self, run, task_id, **fields):
+        found = self.call("GET", run)
+        fields |= {"dag_run_id": found["dag_run_id"], "task_ids": [task_id], "only_failed": False}
+        self.call("POST", f"/dags/{found['dag_id']}/clearTaskInstances", dry_run=False, **fields)
 
     def finished(self, dag_id, number):
         """Wait for the DAG's run of this number, from 1, and return its path."""

@@ -6,7 +6,7 @@ from datetime import timedelta
 from airflow.sdk import DAG, task_group
 
 from pcaqs_airflow import DownsampleTaskGroup
-from pcaqs_airflow.operators import FitPCAOperator
+from pcaqs_airflow.operators import DownsampleOperator, FitPCAOperator
 
 HOME = os.environ["AIRFLOW_HOME"]
 
@@ -17,6 +17,26 @@ with DAG("on_s3"):
         destination="s3://lake@deployed/sample.parquet",
         workdir="s3://lake@deployed/runs",
         rate=0.1,
+    )
+
+with DAG("shrinking"):
+    DownsampleOperator(
+        task_id="rows",
+        source=f"{HOME}/shrinking.parquet",
+        destination=f"{HOME}/shrinking_sample.parquet",
+        workdir=f"{HOME}/runs",
+        rate=0.1,
+    ).then_prune(keep=0)
+
+with DAG("strict_at_first"):
+    DownsampleTaskGroup(
+        "rows",
+        source=f"{HOME}/strict_at_first.parquet",
+        destination=f"{HOME}/strict_sample.parquet",
+        workdir=f"{HOME}/runs",
+        rate=0.1,
+        max_energy=1,
+        task_arguments={"validate": {"max_energy": "{{ 1e-12 if ti.try_number == 1 else 1 }}"}},
     )
 
 with DAG("looped"):

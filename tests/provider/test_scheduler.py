@@ -74,7 +74,7 @@ def week(airflow):
         )
 
     write_payments(source / "first.parquet", 0, 20_000)
-    airflow.unpause(TRAIN)
+    airflow.wait_until_parsed(TRAIN)
     airflow.unpause(REFRESH)
     first = day(1, trainings=1)
 
@@ -105,9 +105,15 @@ def week(airflow):
     )
 
 
-def report_link(airflow, run, group="payments"):
-    links = airflow.call("GET", f"{run}/taskInstances/{group}.validate/links")["extra_links"]
-    return links["Sample report"]
+def report_link(airflow, run, task="payments.validate"):
+    return airflow.call("GET", f"{run}/taskInstances/{task}/links")["extra_links"]["Sample report"]
+
+
+def log_in(page, url):
+    page.goto(url)
+    page.fill("input[name=username]", "admin")
+    page.fill("input[name=password]", PASSWORD)
+    page.click("button[type=submit]")
 
 
 def test_a_first_run_publishes_and_triggers_training(airflow, week):
@@ -175,10 +181,7 @@ def test_a_browser_shows_the_graph_and_opens_a_refused_run_s_report(airflow, wee
         context = browser.new_context(viewport={"width": 2560, "height": 1000})
         context.set_default_timeout(180_000)
         page = context.new_page()
-        page.goto(airflow.url)
-        page.fill("input[name=username]", "admin")
-        page.fill("input[name=password]", PASSWORD)
-        page.click("button[type=submit]")
+        log_in(page, airflow.url)
         page.wait_for_url(f"{airflow.url}/")
 
         run = week.broken.run.replace("dagRuns", "runs")
@@ -198,6 +201,69 @@ def test_a_browser_shows_the_graph_and_opens_a_refused_run_s_report(airflow, wee
         for stage in STAGES:
             graph.get_by_text(stage, exact=True).wait_for()
         page.screenshot(path=tmp_path / "graph.png")
+
+
+def test_a_logged_out_browser_logs_in_and_comes_back_to_the_report(airflow, week):
+    url = week.first.events[0]["extra"]["report"]
+    with open_chromium() as browser:
+        page = browser.new_page()
+        page.set_default_timeout(180_000)
+        log_in(page, url)
+        page.wait_for_url("**/pcaqs/reports/**")
+        page.get_by_text("Passed").first.wait_for()
+
+
+def test_the_trigger_form_accepts_a_change_for_one_run(airflow, tmp_path):
+    def run_with(rows, start):
+        pq.write_table(mixed_table(rows), airflow.home / "shrinking.parquet")
+        number = len(airflow.runs("shrinking")) + 1
+        start()
+        return airflow.finished("shrinking", number)
+
+    def use_the_form():
+        with open_chromium() as browser:
+            page = browser.new_page(viewport={"width": 1600, "height": 1200})
+            page.set_default_timeout(180_000)
+            log_in(page, airflow.url)
+            page.wait_for_url(f"{airflow.url}/")
+            page.goto(f"{airflow.url}/dags/shrinking")
+            page.get_by_role("button", name="Trigger").first.click()
+            form = page.get_by_role("dialog")
+            form.locator("label[data-scope=switch]").first.click()
+            page.screenshot(path=tmp_path / "form.png")
+            with page.expect_response(lambda answer: answer.request.method == "POST"):
+                form.get_by_role("button", name="Trigger").last.click()
+
+    airflow.unpause("shrinking")
+    first = run_with(4000, lambda: airflow.trigger("shrinking"))
+    refused = run_with(1000, lambda: airflow.trigger("shrinking"))
+    accepted = run_with(1000, use_the_form)
+
+    states = [airflow.call("GET", run)["state"] for run in (first, refused, accepted)]
+    assert states == ["success", "failed", "success"]
+    assert airflow.call("GET", accepted)["conf"] == {"accept_drift": True}
+
+    # The last run's prune task has deleted the refused run.
+    pruned = airflow.client.get(report_link(airflow, refused, "rows"), headers=airflow.admin)
+    assert (pruned.status_code, pruned.headers["content-type"][:9]) == (404, "text/html")
+    assert "was probably pruned" in pruned.text
+
+
+def test_a_try_keeps_its_report_when_the_task_is_cleared(airflow):
+    pq.write_table(mixed_table(), airflow.home / "strict_at_first.parquet")
+    airflow.unpause("strict_at_first")
+    airflow.trigger("strict_at_first")
+    run = airflow.finished("strict_at_first", 1)
+    refusal = report_link(airflow, run, "rows.validate")
+
+    airflow.clear(run, "rows.validate", include_downstream=True)
+    airflow.finished("strict_at_first", 1)
+
+    links = [refusal, *(report_link(airflow, run, f"rows.{stage}") for stage in STAGES[-2:])]
+    pages = [airflow.client.get(link, headers=airflow.admin).text for link in links]
+    assert ["Refused" in page for page in pages] == [True, False, False]
+    assert "Passed" in pages[1]
+    assert pages[1] == pages[2]
 
 
 def test_the_report_needs_a_login_and_access_to_its_dag(airflow, week):
@@ -240,20 +306,17 @@ def test_each_task_can_be_cleared_alone_on_s3(airflow, s3_endpoint):
     run = airflow.finished("on_s3", 1)
     sample = pq.read_table("deployed/sample.parquet", filesystem=lake)
     lake.rm("deployed/sample.parquet")
-    first_link = report_link(airflow, run, "rows")
+    first_link = report_link(airflow, run, "rows.validate")
     first_page = airflow.client.get(first_link, headers=airflow.admin).text
 
     for stage in STAGES:
-        only = {"dag_run_id": airflow.call("GET", run)["dag_run_id"], "task_ids": [f"rows.{stage}"]}
-        airflow.call(
-            "POST", "/dags/on_s3/clearTaskInstances", dry_run=False, only_failed=False, **only
-        )
+        airflow.clear(run, f"rows.{stage}")
         airflow.finished("on_s3", 1)
         assert airflow.tasks(run)[stage] == "success", airflow.task_logs("on_s3")[-5000:]
 
     assert airflow.tasks(run, "try_number") == dict.fromkeys(STAGES, 2)
     assert pq.read_table("deployed/sample.parquet", filesystem=lake).equals(sample)
-    page = airflow.client.get(report_link(airflow, run, "rows"), headers=airflow.admin)
+    page = airflow.client.get(report_link(airflow, run, "rows.validate"), headers=airflow.admin)
     assert "Passed" in page.text
     assert page.text != first_page
     assert airflow.client.get(first_link, headers=airflow.admin).text == first_page
