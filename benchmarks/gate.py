@@ -26,7 +26,7 @@ from benchmarks.synthetic import synthetic_table
 from pcaqs_airflow.config import Settings
 from pcaqs_airflow.core.design import Design
 from pcaqs_airflow.core.features import Features
-from pcaqs_airflow.core.fidelity.comparison import CALIBRATED, Chance, Comparison
+from pcaqs_airflow.core.fidelity.comparison import CALIBRATED, Comparison, NullDistribution
 from pcaqs_airflow.core.fidelity.view import View
 from pcaqs_airflow.engines import ThreadEngine, single_threaded_blas
 from pcaqs_airflow.gate.examination import compare_views, examine
@@ -52,7 +52,7 @@ class Bench:
         survey = profile_table(table, settings, engine)
         self.reference = build_reference(table, survey, settings, engine)
         self.features = self.encode(frame)
-        self._chances: dict[int, Chance] = {}
+        self._chances: dict[int, NullDistribution] = {}
 
     def encode(self, frame: pd.DataFrame) -> Features:
         return self.reference.encoding.encode(_arrow(frame))
@@ -71,7 +71,7 @@ def refused_by(comparison: Comparison, *further: str) -> list[str]:
     return [
         name
         for name in (*CALIBRATED, "range", *further)
-        if (comparison.scores(name).strains > 1).any()
+        if (comparison.scores(name).limit_ratios > 1).any()
     ]
 
 
@@ -309,7 +309,7 @@ def repeats(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
             found = (
                 find_repeats(examine(reference, s, engine), source, s, engine) for s in samples
             )
-            row[kind] = f"{sum(not each.passed for each in found)}/{len(drawn)}"
+            row[kind] = f"{sum(bool(each.reasons) for each in found)}/{len(drawn)}"
         yield {"table": name, **row}
 
 

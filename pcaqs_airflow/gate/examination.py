@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from pcaqs_airflow.core.design import Design
 from pcaqs_airflow.core.features import Features
-from pcaqs_airflow.core.fidelity.comparison import Chance, Comparison
-from pcaqs_airflow.core.fidelity.units import Draw
+from pcaqs_airflow.core.fidelity.comparison import Comparison, NullDistribution
+from pcaqs_airflow.core.fidelity.units import Units
 from pcaqs_airflow.core.fidelity.view import View
 from pcaqs_airflow.core.randomness import stream
 from pcaqs_airflow.engines import Engine, single_threaded_blas
@@ -119,24 +119,24 @@ def compare_views(
                 "of the source. The metrics do not count their absence against the sample."
             )
         if pilot.entities is None:
-            draw = Draw.of_rows(pilot.features, total, probabilities)
+            units = Units.of_rows(pilot.features, total, probabilities)
         else:
-            draw = Draw.of_entities(pilot, total, probabilities, largest)
+            units = Units.of_entities(pilot, total, probabilities, largest)
     elif sample.weights is not None and sample.weights.any() and pilot.entities is None:
         # The weights are all that is known of the design, so the sample stands in for the pilot.
         rows = np.flatnonzero(sample.weights)
         weights = sample.weights[rows] * (total / sample.summary.weight)
-        draw = Draw.of_rows(sample.features.take(rows), total, 1 / weights, weights)
+        units = Units.of_rows(sample.features.take(rows), total, 1 / weights, weights)
     elif pilot.entities is not None:
         if design and design.entities and design.source_entities:
             rate = design.entities / design.source_entities
         elif sample.weights is not None and sample.weights.any():
             # The sample does not say which entity had which chance, so allow the lowest.
             rate = sample.summary.weight / total / sample.weights.max()
-        draw = Draw.of_entities(pilot, total, rate, largest)
+        units = Units.of_entities(pilot, total, rate, largest)
     else:
-        draw = Draw.of_rows(pilot.features, total, rate)
-    return Comparison(Chance(source, draw, reference.replicates), sample), notes
+        units = Units.of_rows(pilot.features, total, rate)
+    return Comparison(NullDistribution(source, units, reference.replicates), sample), notes
 
 
 def _completed(sample: View, absent: Features, weights: NDArray[np.float64]) -> View:

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict
 
 import numpy as np
 
 from pcaqs_airflow.core.features import NULL_CODE
-from pcaqs_airflow.core.fidelity.columns import ROUNDING, Scores
+from pcaqs_airflow.core.fidelity.column_metrics import ROUNDING, Scores
 from pcaqs_airflow.gate.examination import Examination
 from pcaqs_airflow.gate.labels import describe_cells
 from pcaqs_airflow.gate.metrics import METRICS, check_metric
+from pcaqs_airflow.gate.outcome import Outcome
 from pcaqs_airflow.gate.report.model import Metric, figure
 
 MOST_REASONS = 5
-
-
-@dataclass(frozen=True)
-class Finding:
-    metric: Metric
-    reasons: list[str]
 
 
 def find(
@@ -29,27 +24,29 @@ def find(
     limit: float | None = None,
     min_gain: float | None = None,
     gamma: float | None = None,
-) -> Finding:
+) -> Outcome:
     """Measure one metric against `limit`, or its calibrated limit if it has one."""
     check_metric(name, "metric")
     title, meaning = METRICS[name]
     if examination.comparison is None:
-        return Finding(Metric(title, meaning, None, passed=False), [str(examination.fault)])
+        return _outcome(name, Metric(title, meaning, None, passed=False), [str(examination.fault)])
     reference = examination.reference
     if name == "range" and len(reference.summary.lows) < len(reference.encoding.numbers):
         reason = "The reference is from an older release, and has no ranges. Write it again."
-        return Finding(Metric(title, meaning, None, passed=False), [reason])
+        return _outcome(name, Metric(title, meaning, None, passed=False), [reason])
     scores = examination.comparison.scores(name, limit, gamma)
     basis = "set" if limit is not None else "fixed" if name == "range" else "calibrated"
     # Without weights, or with weights that are only ratios, there is no sum to check.
     if not len(scores.values) or (name == "weights" and examination.factor != 1):
-        return Finding(Metric(title, meaning, 0.0, limit, None if limit is None else basis), [])
+        return _outcome(
+            name, Metric(title, meaning, 0.0, limit, None if limit is None else basis), []
+        )
     if min_gain and (demanded := scores.random.max() / min_gain) < scores.limits.min():
         scores, basis = scores.limited_to(demanded), "min_gain"
 
-    strains = scores.strains
-    order = np.lexsort((-scores.values, -strains))
-    worst, failed = order[0], order[: np.count_nonzero(strains > 1)]
+    limit_ratios = scores.limit_ratios
+    order = np.lexsort((-scores.values, -limit_ratios))
+    worst, failed = order[0], order[: np.count_nonzero(limit_ratios > 1)]
     # Worst cells differ in size, so their gaps do not add up.
     pooled = scores.cells is None and scores.random.any()
     total = scores.values.sum()
@@ -71,10 +68,15 @@ def find(
         reasons[0] += f" Its gain over random is {figure(metric.gain)}, and min_gain={min_gain:g}."
     if len(failed) > most:
         reasons.append(f"{title} is over its limit in {len(failed) - most:,} more places.")
-    return Finding(metric, reasons)
+    return _outcome(name, metric, reasons)
+
+
+def _outcome(name: str, metric: Metric, reasons: list[str]) -> Outcome:
+    return Outcome(metric.value, reasons, {"metric": name, **asdict(metric)}, metric=metric)
 
 
 def finite(value: float) -> float | None:
+    """The value as JSON can hold it."""
     return float(value) if math.isfinite(value) else None
 
 

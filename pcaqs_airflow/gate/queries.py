@@ -25,8 +25,8 @@ _ROUNDING = 1e-7  # Features are single precision.
 def smallest_group(examination: Examination) -> int | None:
     """The source rows at which a group's count is typically off by TRUSTED_ERROR, if any."""
     assert examination.comparison
-    draw, total = examination.comparison.chance.draw, examination.reference.rows
-    rows = max(round(total * (1 - draw.fraction) / draw.effective_units / TRUSTED_ERROR**2), 1)
+    units, total = examination.comparison.chance.units, examination.reference.rows
+    rows = max(round(total * (1 - units.fraction) / units.effective_units / TRUSTED_ERROR**2), 1)
     return rows if rows <= total else None
 
 

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from scipy import special
 
-from pcaqs_airflow.core.fidelity.repeats import Repeats, common_factor, count_repeats
 from pcaqs_airflow.core.randomness import Hashes, mix, uniforms
 from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.gate.examination import Examination
+from pcaqs_airflow.gate.outcome import Outcome
 from pcaqs_airflow.gate.schema import conform
 from pcaqs_airflow.io.encoding import is_number, is_text, number_arrays, number_places, plain_type
 from pcaqs_airflow.io.hashing import hash_rows
 from pcaqs_airflow.io.table import Chunk, Table
 
 _MOST_ROWS = 65_536
+_FALSE_ALARM_RATE = 1e-6  # Small beside the metrics', since a real fault is never near the limit.
+_LEAST_UNEVEN_ROWS = 24  # Each is a multiple of any factor about half the time at most.
 
 
-def find_repeats(examination: Examination, source: Table, sample: Table, engine: Engine) -> Repeats:
-    """The source is read only if the sample repeats more than one of unique rows could."""
+def find_repeats(examination: Examination, source: Table, sample: Table, engine: Engine) -> Outcome:
+    """The source is read only if the sample has more repeats than unique rows explain."""
     assert examination.comparison
     names = source.schema.names
     single = {f.name for table in (source, sample) for f in table.schema if _is_single(f.type)}
@@ -29,21 +32,49 @@ def find_repeats(examination: Examination, source: Table, sample: Table, engine:
     hashes = np.concatenate(list(engine.map(hasher, sample.shards(names), "Hashing")))
     distinct, held = np.unique(hashes, return_counts=True)
     # With weights or entities a row's own chance is unknown, so allow the highest.
-    draw = examination.comparison.chance.draw
-    rate = draw.fraction if draw.simple else 1.0
-    if (repeats := count_repeats(held, np.full(len(held), rate))).passed:
-        return repeats
+    units = examination.comparison.chance.units
+    rate = units.fraction if units.simple else 1.0
+    if not (outcome := _judge(held, np.full(len(held), rate))).reasons:
+        return outcome
 
     def places(chunk: Chunk) -> NDArray[np.intp]:
         found = hasher(chunk)
         nearest = np.searchsorted(distinct, found).clip(max=len(distinct) - 1)
         return nearest[distinct[nearest] == found]
 
-    copies = np.zeros(len(distinct))
+    expected = np.zeros(len(distinct))
     for some in engine.map(places, source.shards(names), "Counting repeats"):
-        copies += np.bincount(some, minlength=len(distinct))
-    repeats = count_repeats(held, rate * copies)
-    return replace(repeats, factor=common_factor(held, rate * copies)) if draw.simple else repeats
+        expected += rate * np.bincount(some, minlength=len(distinct))
+    # Where every row is common, copying shows as a factor that all the counts share.
+    uneven = np.count_nonzero(np.abs(held - expected) >= 1)
+    telling = units.simple and uneven >= _LEAST_UNEVEN_ROWS
+    return _judge(held, expected, int(np.gcd.reduce(held)) if telling else 1)
+
+
+def most_repeated(means: NDArray[np.float64]) -> int:
+    """How many sampled rows may appear twice or more, if each was expected `means` times.
+
+    The rows are held to a draw with replacement, which repeats more than any draw without.
+    """
+    # A Poisson count that is at least 1 is more with this chance. The binomial at their mean has
+    # the heavier tail (Hoeffding, 1956).
+    chance = np.sum(1 - means / np.expm1(means)) / max(len(means), 1)
+    tails = special.bdtrc(np.arange(len(means)), len(means), chance)
+    return int(np.count_nonzero(tails > _FALSE_ALARM_RATE))
+
+
+def _judge(held: NDArray[np.intp], expected: NDArray[np.float64], factor: int = 1) -> Outcome:
+    # Rows that are expected more than once say nothing, as an even sampler repeats them all.
+    rare = (expected > 0) & (expected <= 1)
+    repeated, limit = int(np.count_nonzero(held[rare] > 1)), most_repeated(expected[rare])
+    cause = (
+        f"each appears a multiple of {factor:,} times"
+        if factor > 1
+        else f"{repeated:,} of {rare.sum():,} that are rare in the source appear more than once, "
+        f"and chance explains at most {limit:,}"
+    )
+    reason = f"The sample repeats rows: {cause}. Look for a join or append that copied them."
+    return Outcome(repeated, [reason] if repeated > limit or factor > 1 else [])
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import Any
 from pcaqs_airflow.config import Settings
 from pcaqs_airflow.errors import GateRefusedError
 from pcaqs_airflow.gate.facts import facts_of, refusal
+from pcaqs_airflow.gate.gx.expectations import ExpectSourceNotToHaveDrifted
 from pcaqs_airflow.gate.report.model import Report
 from pcaqs_airflow.gate.report.pictures import strata_plane, variance_explained
 from pcaqs_airflow.gate.source_checks.drift import baseline_of
@@ -39,15 +40,23 @@ def validate(job: Job) -> dict[str, Any]:
     baseline = baseline_of(reference)
     staged = load_staged(job.run, attempt.earlier["sample"])
     drift, baseline_uri = check_source(job, staged.marker, baseline)
+    reference_uri, measured = str(job.run.store("assign_strata").folder / artifacts.REFERENCE), []
+    if baseline_uri:
+        check = ExpectSourceNotToHaveDrifted(
+            reference_uri=reference_uri,
+            baseline_uri=baseline_uri,
+            max_drift=job.settings.max_drift,
+            accept_drift=job.settings.accept_drift,
+        )
+        measured.append((check, check.outcome_of(drift)))
     verdict = gate.judge(
         reference,
         _read_back(job, staged),
-        reference_uri=str(job.run.store("assign_strata").folder / artifacts.REFERENCE),
+        reference_uri=reference_uri,
         design=artifacts.load_design(attempt),
-        drift=drift,
-        baseline_uri=baseline_uri,
+        measured=measured,
     )
-    report, store = _with_run(verdict, attempt), attempt.store
+    report, store = replace(_with_run(verdict, attempt), drift=drift), attempt.store
     files = [
         store.put_bytes("report.json", report.to_json().encode()),
         store.put_bytes(PAGE, report.to_html().encode()),

@@ -8,12 +8,12 @@ from scipy import stats
 
 from pcaqs_airflow.core.design import Pilot
 from pcaqs_airflow.core.features import Features
-from pcaqs_airflow.core.fidelity.columns import Scores
-from pcaqs_airflow.core.fidelity.comparison import CALIBRATED, Chance, Comparison
+from pcaqs_airflow.core.fidelity.column_metrics import Scores
+from pcaqs_airflow.core.fidelity.comparison import CALIBRATED, Comparison, NullDistribution
 from pcaqs_airflow.core.fidelity.distances import chi_square_sum_quantile
-from pcaqs_airflow.core.fidelity.repeats import count_repeats
-from pcaqs_airflow.core.fidelity.units import Draw
+from pcaqs_airflow.core.fidelity.units import Units
 from pcaqs_airflow.core.fidelity.view import View
+from pcaqs_airflow.gate.repeats import most_repeated
 from tests.core.fidelity import bins_of
 
 TRIALS = 100
@@ -25,11 +25,11 @@ def view_of(numbers):
     return View.of(features, bins_of(features))
 
 
-def strain(chance, whole, rows, weights=None):
+def limit_ratio(chance, whole, rows, weights=None):
     """The sample's worst value over its limit."""
     sample = View.of(whole.take(rows), chance.source.bins, weights)
     comparison = Comparison(chance, sample)
-    return max(comparison.scores(name).strains.max(initial=0) for name in CALIBRATED)
+    return max(comparison.scores(name).limit_ratios.max(initial=0) for name in CALIBRATED)
 
 
 @pytest.mark.parametrize("count", [1, 3, 200])
@@ -39,8 +39,8 @@ def test_saddlepoint_matches_the_chi_square(count):
 
 
 def test_nan_is_over_every_limit():
-    assert Scores.single(np.nan, 1.0).strains[0] > 1
-    assert Scores.single(0.0, 1.0, np.nan).strains[0] > 1
+    assert Scores.single(np.nan, 1.0).limit_ratios[0] > 1
+    assert Scores.single(0.0, 1.0, np.nan).limit_ratios[0] > 1
 
 
 @pytest.mark.parametrize(
@@ -63,11 +63,13 @@ def test_honest_samples_pass_but_not_by_a_mile(shape, total, size):
         numbers[:, 50:] = 0
     source = view_of(numbers)
     pilot = source.features.take(np.arange(0, total, total // 20_000 + 1))
-    chance = Chance(replace(source, features=pilot), Draw.of_rows(pilot, total, size / total))
-    strains = [
-        strain(chance, source.features, rng.choice(total, size, False)) for _ in range(TRIALS)
+    chance = NullDistribution(
+        replace(source, features=pilot), Units.of_rows(pilot, total, size / total)
+    )
+    limit_ratios = [
+        limit_ratio(chance, source.features, rng.choice(total, size, False)) for _ in range(TRIALS)
     ]
-    assert 0.4 < max(strains) <= 1
+    assert 0.4 < max(limit_ratios) <= 1
 
 
 def test_weights_are_allowed_for_and_needed():
@@ -75,12 +77,14 @@ def test_weights_are_allowed_for_and_needed():
     source = view_of(rng.normal(size=(3, 20_000)))
     rare = source.features.numbers[0] > 2
     chances = np.where(rare, 1, 0.05)
-    chance = Chance(source, Draw.of_rows(source.features, 20_000, chances))
+    chance = NullDistribution(source, Units.of_rows(source.features, 20_000, chances))
     draws = [np.flatnonzero(rng.random(20_000) < chances) for _ in range(TRIALS)]
     assert (
-        0.4 < max(strain(chance, source.features, rows, 1 / chances[rows]) for rows in draws) <= 1
+        0.4
+        < max(limit_ratio(chance, source.features, rows, 1 / chances[rows]) for rows in draws)
+        <= 1
     )
-    assert strain(chance, source.features, draws[0]) > 1
+    assert limit_ratio(chance, source.features, draws[0]) > 1
 
 
 @pytest.mark.parametrize("sizes", ["even", "heavy-tailed"])
@@ -98,16 +102,16 @@ def test_entities_are_allowed_for(sizes):
     largest = np.sort(rows_of)[-100:].astype(np.int64)
     source = replace(source, features=pilot.features, entities=pilot.entities)
     source = replace(source, largest_entity=largest.max())
-    chance = Chance(source, Draw.of_entities(pilot, len(owners), 0.2, largest))
+    chance = NullDistribution(source, Units.of_entities(pilot, len(owners), 0.2, largest))
 
     def rows(order):
         return np.flatnonzero((order.argsort().argsort() < count // 5)[owners])
 
     draws = [rows(rng.random(count)) for _ in range(TRIALS)]
-    assert max(strain(chance, whole, drawn) for drawn in draws) <= 1
-    assert strain(chance, whole, rows(traits)) > 1
-    as_rows = Chance(source, Draw.of_rows(whole, len(owners), 0.2))
-    assert strain(as_rows, whole, draws[0]) > 1
+    assert max(limit_ratio(chance, whole, drawn) for drawn in draws) <= 1
+    assert limit_ratio(chance, whole, rows(traits)) > 1
+    as_rows = NullDistribution(source, Units.of_rows(whole, len(owners), 0.2))
+    assert limit_ratio(as_rows, whole, draws[0]) > 1
 
 
 @pytest.mark.parametrize("limit", [None, 1.0])
@@ -117,11 +121,11 @@ def test_randoms_worst_gap_is_what_random_samples_show(metric, limit):
     numbers = rng.normal(size=(12, 10_000))
     numbers[6:] += numbers[:6]
     source = view_of(numbers)
-    chance, shown = Chance(source, Draw.of_rows(source.features, 10_000, 0.1)), []
+    chance, shown = NullDistribution(source, Units.of_rows(source.features, 10_000, 0.1)), []
     for _ in range(TRIALS):
         sample = View.of(source.features.take(rng.choice(10_000, 1000, False)), source.bins)
         scores = Comparison(chance, sample).scores(metric, limit)
-        worst = scores.strains.argmax()
+        worst = scores.limit_ratios.argmax()
         shown.append((scores.values[worst], scores.random[worst]))
     value, random = np.mean(shown, axis=0)
     assert random == pytest.approx(value, rel=0.1)
@@ -132,7 +136,7 @@ def test_the_limit_on_repeats_holds_for_draws_with_replacement(mean):
     rng, rows = np.random.default_rng(4), int(1000 / mean)
     for _ in range(TRIALS):
         held = np.unique(rng.integers(rows, size=1000), return_counts=True)[1]
-        found = count_repeats(held, np.full(len(held), mean))
-        assert found.passed
+        limit = most_repeated(np.full(len(held), mean))
+        assert np.count_nonzero(held > 1) <= limit
     chance = stats.poisson.sf(1, mean) / stats.poisson.sf(0, mean)
-    assert found.limit == stats.binom.isf(1e-6, len(held), chance)
+    assert limit == stats.binom.isf(1e-6, len(held), chance)

@@ -9,9 +9,9 @@ from scipy import stats
 from scipy.spatial import distance
 
 from pcaqs_airflow.core.features import Features
-from pcaqs_airflow.core.fidelity.comparison import Chance, Comparison
+from pcaqs_airflow.core.fidelity.comparison import Comparison, NullDistribution
 from pcaqs_airflow.core.fidelity.summary import summarise
-from pcaqs_airflow.core.fidelity.units import Draw
+from pcaqs_airflow.core.fidelity.units import Units
 from pcaqs_airflow.core.fidelity.view import View
 from tests.core.fidelity import bins_of
 
@@ -35,7 +35,9 @@ def source(points):
 
 def compared(source, rows, weights=None):
     sample = View.of(source.features.take(rows), source.bins, weights)
-    return Comparison(Chance(source, Draw.of_rows(source.features, ROWS, len(rows) / ROWS)), sample)
+    return Comparison(
+        NullDistribution(source, Units.of_rows(source.features, ROWS, len(rows) / ROWS)), sample
+    )
 
 
 @pytest.fixture(scope="module", params=["honest", "biased"])

@@ -11,8 +11,8 @@ import pytest
 
 import pcaqs_airflow
 from pcaqs_airflow.errors import GateRefusedError
-from pcaqs_airflow.gate.report.model import ColumnDrift, Metric, Report, Strata
-from pcaqs_airflow.gate.report.page import text
+from pcaqs_airflow.gate.report.model import ColumnDrift, ComponentPlane, Metric, Report
+from pcaqs_airflow.gate.report.page import formats
 from tests.browser import open_chromium
 from tests.samples import mixed_table
 
@@ -150,7 +150,7 @@ def test_bars_are_drawn_to_one_scale(show, passed):
 
 def test_the_second_component_points_up(show, passed):
     low_right, high_left = [[0, 9], [0, 0]], [[0, 0], [9, 0]]
-    strata = Strata([0, 1, 2], [0, 1, 2], [1.0], [1.0], low_right, high_left, [2, 2])
+    strata = ComponentPlane([0, 1, 2], [0, 1, 2], [1.0], [1.0], low_right, high_left, [2, 2])
     page = show(replace(passed, strata=strata))
 
     source = box(page, "[aria-label='Source rows'] .dense")
@@ -256,4 +256,4 @@ def test_a_metric_that_failed_to_compute_says_so(show, refused):
     [(0, "0%"), (1e-7, "<0.01%"), (0.05, "5.00%"), (1 - 1e-7, ">99.99%"), (1, "100%")],
 )
 def test_only_none_and_all_read_as_0_and_100_percent(share, shown):
-    assert text.percent(share) == shown
+    assert formats.percent(share) == shown

@@ -122,7 +122,8 @@ class Bins:
         cells, facts = column_cells(features, self.edges, spare=self.lines - self.columns)
         cells[self.columns] = null_counts(cells[: self.columns]) <= self.least_nulls
         for out, pair in zip(cells[self.columns + 1 :], self.pairs, strict=True):
-            np.not_equal(*(cells[one] > self.splits[one] for one in pair), out=out.view(bool))
+            first, second = (cells[column] > self.splits[column] for column in pair)
+            np.not_equal(first, second, out=out.view(bool))
         return cells, facts
 
 

@@ -10,45 +10,45 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from pcaqs_airflow.core.fidelity import columns, distances
-from pcaqs_airflow.core.fidelity.columns import ROUNDING, Histograms, Scores
+from pcaqs_airflow.core.fidelity import column_metrics, distances
+from pcaqs_airflow.core.fidelity.column_metrics import ROUNDING, Histograms, Scores
 from pcaqs_airflow.core.fidelity.distances import Distance
 from pcaqs_airflow.core.fidelity.geometry import MEASURES
 from pcaqs_airflow.core.fidelity.noise import Noise, cell_noise
 from pcaqs_airflow.core.fidelity.summary import Summary
 from pcaqs_airflow.core.fidelity.two_way import TwoWayGaps, TwoWayTables
-from pcaqs_airflow.core.fidelity.units import FALSE_ALARM_RATE, Draw
+from pcaqs_airflow.core.fidelity.units import FALSE_ALARM_RATE, Units
 from pcaqs_airflow.core.fidelity.view import View
 
 CALIBRATED = ("kl", "share", "shift", "dependence", "two_way", "energy", "mmd")
 
 _BY_LINE = {
-    "kl": columns.kl,
-    "js": columns.js,
-    "share": columns.least_likely_gaps,
-    "dependence": columns.least_likely_gaps,
-    "shift": columns.shifts,
+    "kl": column_metrics.kl,
+    "js": column_metrics.js,
+    "share": column_metrics.least_likely_gaps,
+    "dependence": column_metrics.least_likely_gaps,
+    "shift": column_metrics.shifts,
 }
 
 Key = tuple[str, float | None]
 
 
 @dataclass(frozen=True)
-class Chance:
-    """How honest samples of one source and design vary. It does not depend on their values.
+class NullDistribution:
+    """How random samples of one source and design vary. It does not depend on their values.
 
     Attributes:
         replicates: If the source's summary is an estimate, others that are as likely to be true.
     """
 
     source: View
-    draw: Draw
+    units: Units
     replicates: Sequence[Summary] = ()
     _distances: dict[Key, Distance] = field(default_factory=dict, repr=False)
 
     @cached_property
     def noise(self) -> Noise:
-        return cell_noise(self.source.summary.cell_shares, self.source.bins, self.draw)
+        return cell_noise(self.source.summary.cell_shares, self.source.bins, self.units)
 
     @cached_property
     def two_way(self) -> TwoWayTables:
@@ -68,13 +68,13 @@ class Chance:
         return self._distances[metric, gamma]
 
     @cached_property
-    def _influential(self) -> Draw:
-        return distances.influential(self.draw, self.source.bins)
+    def _influential(self) -> Units:
+        return distances.influential(self.units, self.source.bins)
 
 
 @dataclass(frozen=True)
 class Comparison:
-    chance: Chance
+    chance: NullDistribution
     sample: View
     _known: dict[Key, Scores] = field(default_factory=dict, repr=False)
 
@@ -85,7 +85,7 @@ class Comparison:
     def scores(self, metric: str, limit: float | None = None, gamma: float | None = None) -> Scores:
         """Against `limit`, or else the calibrated limits. `gamma` is the MMD kernel's."""
         if metric in ("share", "dependence") and limit is not None:
-            return columns.largest_gaps(self._lines(metric)).limited_to(limit)
+            return column_metrics.largest_gaps(self._lines(metric)).limited_to(limit)
         key = (metric, gamma if metric in ("mmd", "composite") else None)
         if key not in self._known:
             self._known[key] = self._with_source_error(self._compute(*key), *key)
@@ -110,7 +110,7 @@ class Comparison:
 
     @cached_property
     def two_way(self) -> TwoWayGaps:
-        return self.chance.two_way.gaps(self.sample, self.chance.draw)
+        return self.chance.two_way.gaps(self.sample, self.chance.units)
 
     def _lines(self, metric: str) -> Histograms:
         bins = self.source.bins
@@ -126,7 +126,7 @@ class Comparison:
         if metric == "two_way":
             return self.two_way.scores
         if metric == "range":
-            return columns.range_excess(self.source.summary, self.sample.summary)
+            return column_metrics.range_excess(self.source.summary, self.sample.summary)
         if metric == "weights":
             return self._weight_gap()
         if metric == "composite":
@@ -152,11 +152,11 @@ class Comparison:
 
     def _weight_gap(self) -> Scores:
         """How far the weights' sum is from the source's rows, with Bernstein's bound."""
-        draw, exponent = self.chance.draw, math.log(2 / FALSE_ALARM_RATE)
+        units, exponent = self.chance.units, math.log(2 / FALSE_ALARM_RATE)
         # Independent draws vary more than draws of a fixed size do.
-        variance = draw.copies @ (draw.sizes**2 * (1 / draw.probabilities - 1))
-        variance += np.square(draw.giants).sum() / draw.fraction
-        limit = math.sqrt(2 * exponent * variance) + exponent * draw.largest_jump / 3
+        variance = units.copies @ (units.sizes**2 * (1 / units.probabilities - 1))
+        variance += np.square(units.large_entities).sum() / units.fraction
+        limit = math.sqrt(2 * exponent * variance) + exponent * units.largest_jump / 3
         gap = abs(self.sample.summary.weight / self.source.summary.rows - 1)
         return Scores.single(gap, math.nan, limit)
 

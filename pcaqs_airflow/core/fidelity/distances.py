@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from scipy import sparse, special
 
 from pcaqs_airflow.core.fidelity.bins import SLOTS, Bins, Projections
-from pcaqs_airflow.core.fidelity.columns import Scores
-from pcaqs_airflow.core.fidelity.units import FALSE_ALARM_RATE, Draw
+from pcaqs_airflow.core.fidelity.column_metrics import Scores
+from pcaqs_airflow.core.fidelity.units import FALSE_ALARM_RATE, Units
 
 Array = NDArray[np.float64]
 
@@ -24,7 +24,7 @@ _UNITS = 384
 _EDGE_STRIDE = 4
 _FREQUENCIES = 720
 _LEAST_RADII = 8
-_MOST_WILD_ROWS = 3
+_MOST_OUTLIERS = 3
 _SIGMAS = float(-special.ndtri(FALSE_ALARM_RATE / 2))
 
 
@@ -68,12 +68,12 @@ class Distance:
         return Scores.single(value, self.random, self.limit)
 
 
-def influential(draw: Draw, bins: Bins) -> Draw:
+def influential(units: Units, bins: Bins) -> Units:
     """Few enough units for `calibrate`, and among them the ones that lie far out."""
-    return draw.thin(_UNITS, np.linalg.norm(bins.space.points(draw.features), axis=0))
+    return units.thin(_UNITS, np.linalg.norm(bins.space.points(units.features), axis=0))
 
 
-def calibrate(features: Array, source: Array, bins: Bins, draw: Draw) -> Distance:
+def calibrate(features: Array, source: Array, bins: Bins, units: Units) -> Distance:
     """`source` has the source's slot shares."""
     features = features - source[:, None, :] @ features
     slot_errors = np.einsum("psf,psf->ps", features, features)
@@ -81,48 +81,48 @@ def calibrate(features: Array, source: Array, bins: Bins, draw: Draw) -> Distanc
     if row_error < 1e-20:
         return Distance(features, 0.0, 0.0)
 
-    slots = bins.projections.slots(bins.space.points(draw.features))
-    products = _unit_products(features, slots, draw)
+    slots = bins.projections.slots(bins.space.points(units.features))
+    products = _unit_products(features, slots, units)
     unit_errors = np.diag(products)
     seen_errors = np.take_along_axis(slot_errors, slots, axis=1).sum(axis=0)
-    seen = max(float((draw.copies[draw.units] * draw.shares) @ seen_errors), 1e-300)
+    seen = max(float((units.copies[units.unit_of_row] * units.shares) @ seen_errors), 1e-300)
 
     # The source's histograms give one row's error exactly; the units give the design's effect.
-    pulls = draw.copies / draw.probabilities
-    left_out = 1 - draw.probabilities
-    giants = np.square(draw.giants).sum() * (1 / draw.fraction - 1)
-    partial = (draw.thinning * left_out[draw.units]) @ seen_errors
+    pulls = units.copies / units.probabilities
+    left_out = 1 - units.probabilities
+    large_entities = np.square(units.large_entities).sum() * (1 / units.fraction - 1)
+    partial = (units.thinning * left_out[units.unit_of_row]) @ seen_errors
     variance = float((pulls * left_out) @ unit_errors - partial) / seen
-    variance = max(variance, draw.least_variance * float(left_out.min()))
-    # On average a giant's rows are as alike as those of other entities. For the limit, all alike.
-    alike = min(variance / max(float((pulls * left_out) @ draw.sizes**2), 1e-300), 1)
-    random = row_error * (variance + alike * giants)
-    roots = np.sqrt(pulls * np.maximum(left_out, 1 - draw.probabilities.max().clip(max=0.999)))
+    variance = max(variance, units.least_variance * float(left_out.min()))
+    # A large entity's rows are on average as alike as any entity's. The limit takes them as equal.
+    alike = min(variance / max(float((pulls * left_out) @ units.sizes**2), 1e-300), 1)
+    random = row_error * (variance + alike * large_entities)
+    roots = np.sqrt(pulls * np.maximum(left_out, 1 - units.probabilities.max().clip(max=0.999)))
     spectrum = np.linalg.eigvalsh(products * np.outer(roots, roots)).clip(0) * (row_error / seen)
-    spectrum[-1] += row_error * giants
+    spectrum[-1] += row_error * large_entities
 
     # One rare row or unit moves a small sample further than the normal law allows.
     row_jump = (source * slot_errors**1.5).sum() * math.sqrt(len(source)) / row_error
-    weight = (draw.shares / draw.probabilities[draw.units]).max()
-    third = (pulls / draw.probabilities) @ unit_errors**1.5
+    weight = (units.shares / units.probabilities[units.unit_of_row]).max()
+    third = (pulls / units.probabilities) @ unit_errors**1.5
     jump = max(
         third / max(float(pulls @ unit_errors), 1e-300),
         row_jump * weight,
-        row_jump * draw.giants.max(initial=0) / draw.fraction,
+        row_jump * units.large_entities.max(initial=0) / units.fraction,
     )
     ordinary = math.sqrt(chi_square_sum_quantile(spectrum)) + jump * (_SIGMAS**2 - 1) / 6
-    rows = float(draw.probabilities.max() / draw.row_share)
-    wild = weight * _wild_pull(slot_errors, source, rows) + math.sqrt(2 * spectrum.sum())
-    return Distance(features, float(random), float(max(ordinary, wild)) ** 2)
+    rows = float(units.probabilities.max() / units.row_share)
+    outlying = weight * _outlier_pull(slot_errors, source, rows) + math.sqrt(2 * spectrum.sum())
+    return Distance(features, float(random), float(max(ordinary, outlying)) ** 2)
 
 
-def _wild_pull(slot_errors: Array, source: Array, rows: float) -> float:
-    """How far the few wildest rows that an honest sample may hold would pull it, in all."""
+def _outlier_pull(slot_errors: Array, source: Array, rows: float) -> float:
+    """How far the few furthest outliers that a random sample may hold would pull it, in all."""
     order = np.argsort(-slot_errors, axis=1)
     errors = np.take_along_axis(slot_errors, order, axis=1)
     tails = np.cumsum(np.take_along_axis(source, order, axis=1), axis=1)
     pulls = []
-    for count in range(1, _MOST_WILD_ROWS + 1):
+    for count in range(1, _MOST_OUTLIERS + 1):
         share = min((math.factorial(count) * FALSE_ALARM_RATE) ** (1 / count) / rows, 0.5)
         places = (tails < share).sum(axis=1, keepdims=True)
         pulls.append(count * math.sqrt(np.take_along_axis(errors, places, axis=1).sum()))
@@ -144,13 +144,13 @@ def chi_square_sum_quantile(weights: Array, tail: float = FALSE_ALARM_RATE) -> f
     return float(top * np.interp(-special.ndtri(tail), sigmas, sums))
 
 
-def _unit_products(features: Array, slots: NDArray[np.uint8], draw: Draw) -> Array:
+def _unit_products(features: Array, slots: NDArray[np.uint8], units: Units) -> Array:
     """(units, units) Inner products of the errors that each unit would bring."""
-    count, units = len(slots), len(draw.copies)
+    count, held = len(slots), len(units.copies)
     lines = np.arange(count)[:, None]
-    places = ((draw.units * count + lines).ravel(), (lines * SLOTS + slots).ravel())
+    places = ((units.unit_of_row * count + lines).ravel(), (lines * SLOTS + slots).ravel())
     histograms = sparse.csr_array(
-        (np.tile(draw.shares, count), places), shape=(units * count, count * SLOTS)
+        (np.tile(units.shares, count), places), shape=(held * count, count * SLOTS)
     )
-    errors = (histograms @ features.reshape(count * SLOTS, -1)).reshape(units, -1)
+    errors = (histograms @ features.reshape(count * SLOTS, -1)).reshape(held, -1)
     return errors @ errors.T

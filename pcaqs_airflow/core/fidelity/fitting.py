@@ -138,7 +138,7 @@ def _projections(points: NDArray[np.float32], rng: np.random.Generator) -> Proje
     lengths = np.square(points[:, :half]).sum(axis=0)[:, None]
     squares = squares[squares > 1e-12 * lengths + 1e-24]  # Repeated rows would make the median 0.
     bandwidth = np.median(squares) if len(squares) else 2 * max(len(points), 1)
-    # Neither wild values nor a mass of equal rows may decide how fine the slots are.
+    # Neither outliers nor a mass of equal rows may decide how fine the slots are.
     typical = math.sqrt(bandwidth / (2 * max(len(points), 1)))
     spreads = spreads.clip(*(typical * bound for bound in _SPREAD_RANGE))
     return Projections(directions, centres.copy(), spreads, float(1 / bandwidth))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pcaqs_airflow.core.fidelity.columns import Scores
+from pcaqs_airflow.core.fidelity.column_metrics import Scores
 from pcaqs_airflow.core.fidelity.fitting import squared_distances
 from pcaqs_airflow.core.fidelity.view import PAIRWISE_ROWS, View
 from pcaqs_airflow.core.randomness import stream

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from pcaqs_airflow.core.features import NULL_CODE
 from pcaqs_airflow.core.fidelity.cells import column_cells
-from pcaqs_airflow.core.fidelity.columns import Scores
-from pcaqs_airflow.core.fidelity.units import FALSE_ALARM_RATE, Draw
+from pcaqs_airflow.core.fidelity.column_metrics import Scores
+from pcaqs_airflow.core.fidelity.units import FALSE_ALARM_RATE, Units
 from pcaqs_airflow.core.fidelity.view import View
 from pcaqs_airflow.core.jit import kernel
 from pcaqs_airflow.core.randomness import stream
@@ -101,7 +101,7 @@ class TwoWayTables:
         """(pairs, 2) The two columns of each table."""
         return self.axes[self.pairs]
 
-    def gaps(self, sample: View, draw: Draw) -> TwoWayGaps:
+    def gaps(self, sample: View, units: Units) -> TwoWayGaps:
         held, count = len(sample.features), len(self.pairs)
         draws = stream(0, "gate two-way sample").random(held)
         rows = np.flatnonzero(draws < _affordable_share(held, count))
@@ -113,7 +113,7 @@ class TwoWayTables:
             (
                 _groups(sample, rows, self.axes, self.lookups),
                 sample.weights_at(rows),
-                len(rows) / sample.summary.rows / draw.largest_jump,
+                len(rows) / sample.summary.rows / units.largest_jump,
             ),
             self.half,
             self.fraction,

@@ -23,6 +23,9 @@ from great_expectations.expectations.expectation import Expectation
 from pcaqs_airflow.gate.gx.expectations import SampleExpectation
 from pcaqs_airflow.gate.gx.user_dates import dated_arguments
 from pcaqs_airflow.gate.labels import LEAST_NAMED_ROWS
+from pcaqs_airflow.gate.outcome import Outcome
+
+Measured = tuple[SampleExpectation, Outcome]
 
 _NAME = "pcaqs_gate"
 _PLACE = "pcaqs_place"
@@ -71,12 +74,20 @@ class CheckpointResult:
         }
 
 
-def run_checkpoint(expectations: Sequence[Expectation], frame: pd.DataFrame) -> CheckpointResult:
-    """An expectation that GX leaves out of its results counts as failed."""
+def run_checkpoint(
+    users: Sequence[Expectation], frame: pd.DataFrame, own: Sequence[Measured] = ()
+) -> CheckpointResult:
+    """Assert our `own` outcomes, and then the user's expectations of `frame`.
+
+    An expectation that GX leaves out of its results counts as failed.
+    """
+    expectations = [*(expectation for expectation, _ in own), *users]
     numbered, parameters = [], {}
     for place, expectation in enumerate(expectations):
         meta = {**(expectation.meta or {}), _PLACE: place}  # GX reorders the results.
         changes: dict[str, Any] = {"id": None, "meta": meta}
+        if place < len(own):
+            changes["measured"] = own[place][1].to_result()
         # Parameters alone reach a metric without passing through JSON.
         for key, value in dated_arguments(expectation, frame).items():
             parameters[f"{key}_{place}"] = value

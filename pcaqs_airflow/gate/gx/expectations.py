@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from great_expectations.expectations.expectation import BatchExpectation
+from great_expectations.validator.validator import ValidationDependencies
 
 from pcaqs_airflow.engines import single_threaded_blas
+from pcaqs_airflow.errors import PcaqsError
+from pcaqs_airflow.gate.examination import Examination
 from pcaqs_airflow.gate.findings import MOST_REASONS, find
-from pcaqs_airflow.gate.gx.evidence import Evidence, SampleEvidence
+from pcaqs_airflow.gate.gx.evidence import SampleEvidence
+from pcaqs_airflow.gate.outcome import Outcome
 from pcaqs_airflow.gate.reference import load
 from pcaqs_airflow.gate.schema import schema_problems
 from pcaqs_airflow.gate.source_checks.drift import Baseline, baseline_of, measure_drift
 from pcaqs_airflow.storage import locate
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """An expectation succeeds exactly when it gives no reason to refuse."""
-
-    observed: Any
-    reasons: list[str]
-    details: dict[str, Any] = field(default_factory=dict)
 
 
 class SampleExpectation(BatchExpectation, ABC):
@@ -32,27 +27,43 @@ class SampleExpectation(BatchExpectation, ABC):
     Args:
         reference_uri: The source's reference, from `write_reference` or from a run's folder.
         weight_column: The sample's weights. Used if the batch has it and the source does not.
+        measured: Leave this out. The gate streams its sample, which is therefore in no batch,
+            and gives each expectation its figures here.
     """
 
     reference_uri: str
     weight_column: str = "sample_weight"
+    measured: dict[str, Any] | None = None
 
     metric_dependencies = (SampleEvidence.metric_name,)
     success_keys = SampleEvidence.value_keys
 
     @abstractmethod
-    def judge(self, evidence: Evidence) -> Outcome: ...
+    def judge(self, examination: Examination) -> Outcome:
+        """What this expectation observes, and any reasons to refuse."""
+
+    def measure(self, examination: Examination) -> Outcome:
+        """The same as `judge`, except that a failure of arithmetic is a reason to refuse."""
+        try:
+            with single_threaded_blas():
+                return self.judge(examination)
+        except (ArithmeticError, ValueError) as error:
+            if isinstance(error, PcaqsError):
+                raise
+            return Outcome(None, [f"{self.expectation_type} raised {type(error).__name__}."])
+
+    def get_validation_dependencies(self, *args: Any, **kwargs: Any) -> ValidationDependencies:
+        """An expectation that was given its figures needs no metric."""
+        needed = super().get_validation_dependencies(*args, **kwargs)
+        return (
+            ValidationDependencies(result_format=needed.result_format) if self.measured else needed
+        )
 
     def _validate(
         self, metrics: dict, runtime_configuration: dict | None = None, execution_engine: Any = None
     ) -> dict[str, Any]:
-        with single_threaded_blas():
-            outcome = self.judge(metrics[SampleEvidence.metric_name])
-        details = {**outcome.details, "reasons": outcome.reasons}
-        return {
-            "success": not outcome.reasons,
-            "result": {"observed_value": outcome.observed, "details": details},
-        }
+        result = self.measured or self.measure(metrics[SampleEvidence.metric_name]).to_result()
+        return {"success": not result["details"]["reasons"], "result": result}
 
 
 class ExpectSampleSchemaToMatchSource(SampleExpectation):
@@ -64,10 +75,9 @@ class ExpectSampleSchemaToMatchSource(SampleExpectation):
 
     exact: bool = False
 
-    def judge(self, evidence: Evidence) -> Outcome:
-        found = evidence.examination
-        problems = schema_problems(found.reference.schema, found.schema, self.exact)
-        return Outcome(len(found.schema), _first_few(problems))
+    def judge(self, examination: Examination) -> Outcome:
+        problems = schema_problems(examination.reference.schema, examination.schema, self.exact)
+        return Outcome(len(examination.schema), _first_few(problems))
 
 
 class ExpectSampleRowCountToBeBetween(SampleExpectation):
@@ -76,9 +86,9 @@ class ExpectSampleRowCountToBeBetween(SampleExpectation):
     min_value: int = 1
     max_value: int | None = None
 
-    def judge(self, evidence: Evidence) -> Outcome:
-        rows, least = evidence.examination.rows, self.min_value
-        most = evidence.examination.reference.rows if self.max_value is None else self.max_value
+    def judge(self, examination: Examination) -> Outcome:
+        rows, least = examination.rows, self.min_value
+        most = examination.reference.rows if self.max_value is None else self.max_value
         wanted = f"{least:,}" if least == most else f"from {least:,} to {most:,}"
         reason = f"The sample has {rows:,} rows, and should have {wanted}."
         return Outcome(rows, [] if least <= rows <= most else [reason])
@@ -94,8 +104,8 @@ class ExpectSampleRateToBeAtMost(SampleExpectation):
     max_value: float
     remedy: str = ""
 
-    def judge(self, evidence: Evidence) -> Outcome:
-        rate = evidence.examination.rows / evidence.examination.reference.rows
+    def judge(self, examination: Examination) -> Outcome:
+        rate = examination.rows / examination.reference.rows
         reason = f"The sample keeps {rate:.1%} of the source, over max_rate={self.max_value:g}."
         return Outcome(rate, [] if rate <= self.max_value else [f"{reason} {self.remedy}".strip()])
 
@@ -103,88 +113,70 @@ class ExpectSampleRateToBeAtMost(SampleExpectation):
 class ExpectSampleNotToRepeatRows(SampleExpectation):
     """Expect no more repeated rows than the source explains. Only `compare` can evaluate it."""
 
-    def judge(self, evidence: Evidence) -> Outcome:
-        found = evidence.repeats
-        if found is None:
-            return Outcome(None, ["Repeats need the source, not its reference. Use compare."])
-        cause = (
-            f"each appears a multiple of {found.factor:,} times"
-            if found.factor > 1
-            else f"{found.repeated:,} of {found.distinct:,} that are rare in the source appear "
-            f"more than once, and chance explains at most {found.limit:,}"
-        )
-        reason = f"The sample repeats rows: {cause}. Look for a join or append that copied them."
-        return Outcome(found.repeated, [] if found.passed else [reason])
+    def judge(self, examination: Examination) -> Outcome:
+        return Outcome(None, ["Repeats need the source, not its reference. Use compare."])
 
 
 class MetricExpectation(SampleExpectation, ABC):
     """Expect one metric to be within its limit.
 
     Args:
-        max_value: An absolute limit. By default the limit is calibrated: an honest random sample
+        max_value: An absolute limit. By default the limit is calibrated: a random sample
             of this size from this source exceeds it about once in 10,000 times, or less.
     """
 
     max_value: float | None = None
 
+    @property
     @abstractmethod
-    def measured(self) -> str:
-        """The metric's name."""
+    def metric_name(self) -> str:
+        """The name of the metric."""
 
-    def judge(self, evidence: Evidence) -> Outcome:
+    def judge(self, examination: Examination) -> Outcome:
         options = self.dict(include={"min_gain", "gamma"})
-        finding = find(evidence.examination, self.measured(), self.max_value, **options)
-        details = {"metric": self.measured(), **asdict(finding.metric)}
-        return Outcome(finding.metric.value, finding.reasons, details)
+        return find(examination, self.metric_name, self.max_value, **options)
 
 
 class ExpectSampleKlDivergenceToBeLow(MetricExpectation):
     """Expect each column's histogram, nulls included, to be close to the source's."""
 
-    def measured(self) -> str:
-        return "kl"
+    metric_name: ClassVar[str] = "kl"
 
 
 class ExpectSampleSharesToMatchSource(MetricExpectation):
     """Expect each category, each range of numbers and each column's nulls to keep its share."""
 
-    def measured(self) -> str:
-        return "share"
+    metric_name: ClassVar[str] = "share"
 
 
 class ExpectSampleRanksToMatchSource(MetricExpectation):
     """Expect no number column to have shifted up or down."""
 
-    def measured(self) -> str:
-        return "shift"
+    metric_name: ClassVar[str] = "shift"
 
 
 class ExpectSampleDependenceToMatchSource(MetricExpectation):
     """Expect columns that go together in the source to do so as often in the sample."""
 
-    def measured(self) -> str:
-        return "dependence"
+    metric_name: ClassVar[str] = "dependence"
 
 
 class ExpectSampleTwoWayCountsToMatchSource(MetricExpectation):
     """Expect the table of every two columns to match the source's, in each cell and as a whole."""
 
-    def measured(self) -> str:
-        return "two_way"
+    metric_name: ClassVar[str] = "two_way"
 
 
 class ExpectSampleValuesToBeInSourceRange(MetricExpectation):
     """Expect no number or date to lie far outside the source's range."""
 
-    def measured(self) -> str:
-        return "range"
+    metric_name: ClassVar[str] = "range"
 
 
 class ExpectSampleWeightsToSumToSourceRows(MetricExpectation):
     """Expect the weights to add up to about the source's row count."""
 
-    def measured(self) -> str:
-        return "weights"
+    metric_name: ClassVar[str] = "weights"
 
 
 class ExpectSampleEnergyDistanceToBeLow(MetricExpectation):
@@ -195,9 +187,7 @@ class ExpectSampleEnergyDistanceToBeLow(MetricExpectation):
     """
 
     min_gain: float | None = None
-
-    def measured(self) -> str:
-        return "energy"
+    metric_name: ClassVar[str] = "energy"
 
 
 class ExpectSampleMmdToBeLow(MetricExpectation):
@@ -208,9 +198,7 @@ class ExpectSampleMmdToBeLow(MetricExpectation):
     """
 
     gamma: float | None = None
-
-    def measured(self) -> str:
-        return "mmd"
+    metric_name: ClassVar[str] = "mmd"
 
 
 class ExpectSampleMetricToBeAtMost(MetricExpectation):
@@ -222,7 +210,8 @@ class ExpectSampleMetricToBeAtMost(MetricExpectation):
     metric: str
     gamma: float | None = None
 
-    def measured(self) -> str:
+    @property
+    def metric_name(self) -> str:
         return self.metric
 
 
@@ -236,20 +225,24 @@ class ExpectSourceNotToHaveDrifted(SampleExpectation):
     """
 
     baseline_uri: str
-    max_drift: float | None = None
+    max_drift: float | Mapping[str, float | None] | None = None
     accept_drift: bool = False
 
     _REMEDY: ClassVar[str] = "If the change is intended, run once with accept_drift."
 
-    def judge(self, evidence: Evidence) -> Outcome:
-        drift = evidence.drift or measure_drift(
+    def judge(self, examination: Examination) -> Outcome:
+        drift = measure_drift(
             load(locate(self.baseline_uri, SampleEvidence.connections), Baseline),
-            baseline_of(evidence.examination.reference),
+            baseline_of(examination.reference),
             self.max_drift,
         )
+        return self.outcome_of(drift)
+
+    def outcome_of(self, drift: Any) -> Outcome:
         reasons = [] if self.accept_drift else _first_few(drift.problems)
         reasons[:1] = [f"{reason} {self._REMEDY}" for reason in reasons[:1]]
-        return Outcome(len(drift.problems), reasons, {"summary": drift.summary})
+        accepted = drift.problems if self.accept_drift else []
+        return Outcome(len(drift.problems), reasons, {"summary": drift.summary}, accepted)
 
 
 def _first_few(problems: list[str]) -> list[str]:

@@ -7,14 +7,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pcaqs_airflow.config import Settings, parsers
+from pcaqs_airflow.config import GateConfig, parsers
 from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.storage import Connections, locate
 
 
-def suite_entries(settings: Settings, connections: Connections) -> list[Any]:
+def suite_entries(config: GateConfig, connections: Connections) -> list[Any]:
     """Its expectations, each with the file's parameters. An empty suite would pass, so fails."""
-    suite = settings.suite
+    suite = config.suite
     entries = _read(suite, connections) if isinstance(suite, str) else suite
     if suite is not None and not entries:
         raise SettingsError("The suite has no expectations. Add one, or leave suite unset.")

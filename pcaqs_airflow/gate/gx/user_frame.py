@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 from great_expectations.expectations.expectation import Expectation
 
-from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config import RunConfig
 from pcaqs_airflow.engines.spark_limit import check_driver_can_take
 from pcaqs_airflow.gate.gx.expectations import SampleExpectation
 from pcaqs_airflow.io.encoding import is_number, is_text, plain
@@ -28,7 +28,7 @@ _COLUMN_ARGUMENTS = ("column", "column_A", "column_B", "column_list")
 
 
 def needed_frame(
-    expectations: Sequence[Expectation], sample: Table, settings: Settings
+    expectations: Sequence[Expectation], sample: Table, run: RunConfig
 ) -> pd.DataFrame:
     """Every row of the columns that `expectations` read."""
     names, wanted, floats = sample.schema.names, set(), set()
@@ -38,7 +38,7 @@ def needed_frame(
             floats.update(named_columns(expectation.configuration.kwargs))
     read = [name for name in names if name in wanted]
     remedy = "Name fewer columns in it, or check the published table instead."
-    check_driver_can_take(settings, row_count(sample), len(read), "The suite", remedy)
+    check_driver_can_take(run, row_count(sample), len(read), "The suite", remedy)
     columns = {}
     if read:
         pieces = [chunk.data for shard in sample.shards(read) for chunk in shard]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 import warnings
 from typing import Any
@@ -12,8 +11,8 @@ from great_expectations.expectations.expectation import Expectation
 from great_expectations.expectations.expectation_configuration import ExpectationConfiguration
 from great_expectations.expectations.registry import list_registered_expectation_implementations
 
-from pcaqs_airflow.config import Settings
-from pcaqs_airflow.errors import SettingsError
+from pcaqs_airflow.config import GateConfig
+from pcaqs_airflow.errors import SettingsError, did_you_mean
 from pcaqs_airflow.gate.gx.suite_file import suite_entries
 from pcaqs_airflow.storage import Connections
 
@@ -28,8 +27,9 @@ _NEEDS_SQL = re.compile(
 )
 
 
-def user_expectations(settings: Settings, connections: Connections) -> list[Expectation]:
-    entries = enumerate(suite_entries(settings, connections), start=1)
+def user_expectations(config: GateConfig, connections: Connections) -> list[Expectation]:
+    """The expectations of the `suite` option."""
+    entries = enumerate(suite_entries(config, connections), start=1)
     return [_build(entry, f"Expectation {place} of the suite") for place, entry in entries]
 
 
@@ -59,11 +59,9 @@ def _type_of(entry: Any, subject: str) -> str:
     kind = entry.get("type", entry.get("expectation_type")) if isinstance(entry, dict) else None
     known = list_registered_expectation_implementations()
     if not isinstance(kind, str) or kind not in known:
-        close = difflib.get_close_matches(str(kind), known, n=1)
-        remedy = f"Did you mean {close[0]!r}? " if close else ""
         raise SettingsError(
-            f"{subject} has the unknown type {kind!r}. {remedy}"
-            "A custom expectation must be imported before the gate runs."
+            f"{subject} has the unknown type {kind!r}. A custom expectation must be imported "
+            f"before the gate runs. {did_you_mean(str(kind), known)}".strip()
         )
     if _NEEDS_SQL.fullmatch(kind):
         raise SettingsError(

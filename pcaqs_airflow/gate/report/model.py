@@ -85,9 +85,9 @@ class ColumnReport:
         labels: Each bar's range or category. Number bars are in order, and are quantile bins, so
             the source's are about level. Rare categories are pooled as "(other)".
         source, sample: Each bar's share of all rows. With the null share, each sums to 1.
-        strain: The worst of its checks, as value over limit. Above 1 it is refused.
+        limit_ratio: The worst of its checks, as value over limit. Above 1 it is refused.
         unweighted: With weights, each bar's share of the sample's rows if they are ignored.
-        unused: Why it did not steer selection, or None if it did.
+        unused: Why it did not guide selection, or None if it did.
     """
 
     name: str
@@ -101,14 +101,14 @@ class ColumnReport:
     kl: float | None
     kl_limit: float | None
     kl_random: float | None
-    strain: float | None
+    limit_ratio: float | None
     passed: bool
     unused: str | None = None
     unweighted: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Strata:
+class ComponentPlane:
     """Rows in the plane of the first two components, as counts on an even grid.
 
     With one component, `y_edges` is [0, 1] and `y_cuts` is empty.
@@ -206,7 +206,7 @@ class Report:
     assertions: list[Assertion]
     columns: list[ColumnReport]
     variance_explained: list[float] = field(default_factory=list)
-    strata: Strata | None = None
+    strata: ComponentPlane | None = None
     drift: Drift | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     timings: dict[str, float] = field(default_factory=dict)
@@ -222,11 +222,17 @@ class Report:
     accepted: list[str] = field(default_factory=list)
 
     def to_json(self) -> str:
+        """The whole report, with the names of its attributes as keys."""
         return json.dumps(codec.to_tree(self), allow_nan=False)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Report:
-        return codec.from_tree(cls, json.loads(text))
+        """Read what `to_json` wrote, in this release or an earlier one."""
+        tree = json.loads(text)
+        for column in tree["columns"]:
+            if "strain" in column:  # Release 0.2.0 had this name.
+                column["limit_ratio"] = column.pop("strain")
+        return codec.from_tree(cls, tree)
 
     def to_html(self) -> str:
         """One page that makes no outside request."""

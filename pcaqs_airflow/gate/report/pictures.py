@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from pcaqs_airflow.core.features import FIRST_CATEGORY_CODE, NULL_CODE
 from pcaqs_airflow.core.fidelity.cells import column_cells
-from pcaqs_airflow.core.fidelity.columns import Scores
+from pcaqs_airflow.core.fidelity.column_metrics import Scores
 from pcaqs_airflow.core.fidelity.view import View
 from pcaqs_airflow.core.pca import Components
 from pcaqs_airflow.core.strata import Grid
 from pcaqs_airflow.gate.examination import Examination
 from pcaqs_airflow.gate.findings import finite
 from pcaqs_airflow.gate.labels import bound_text, category_name, value_text
-from pcaqs_airflow.gate.report.model import ColumnReport, Strata
+from pcaqs_airflow.gate.report.model import ColumnReport, ComponentPlane
 from pcaqs_airflow.io.encoding import CategoryColumn, NumberColumn
 
 Array = NDArray[np.float64]
@@ -38,15 +38,15 @@ def column_reports(
     """`checks` has the metrics that gate, each with its limit if one was set."""
     comparison, reference = examination.comparison, examination.reference
     assert comparison
-    strains = np.zeros(reference.bins.columns)
+    limit_ratios = np.zeros(reference.bins.columns)
     for width in (1, 2):
         # A column that fails by itself also fails in its pairs, which is not its partners' fault.
-        at_fault = strains > 1
+        at_fault = limit_ratios > 1
         for name, limit in checks.items():
             if (places := comparison.columns_of(name)).shape[1] == width:
-                found = comparison.scores(name, limit).strains[: len(places), None]
+                found = comparison.scores(name, limit).limit_ratios[: len(places), None]
                 np.maximum.at(
-                    strains, places, np.where(at_fault[places].any(1, keepdims=True), 0, found)
+                    limit_ratios, places, np.where(at_fault[places].any(1, keepdims=True), 0, found)
                 )
     unweighted = None
     if examination.weight_column and examination.drawn:
@@ -55,8 +55,10 @@ def column_reports(
     kl, schema = comparison.scores("kl", checks["kl"]), reference.schema
     columns = reference.encoding.columns
     return [
-        _column_report(examination, index, columns[index], schema, kl, strains[index], unweighted)
-        for index in np.argsort(-strains, kind="stable").tolist()
+        _column_report(
+            examination, index, columns[index], schema, kl, limit_ratios[index], unweighted
+        )
+        for index in np.argsort(-limit_ratios, kind="stable").tolist()
     ]
 
 
@@ -66,7 +68,7 @@ def _column_report(
     column: NumberColumn | CategoryColumn,
     schema: pa.Schema,
     kl: Scores,
-    strain: float,
+    limit_ratio: float,
     unweighted: list[Array] | None,
 ) -> ColumnReport:
     assert examination.comparison
@@ -94,8 +96,8 @@ def _column_report(
         kl=finite(kl.values[index]),
         kl_limit=finite(kl.limits[index]),
         kl_random=finite(kl.random[index]),
-        strain=finite(strain),
-        passed=bool(strain <= 1),
+        limit_ratio=finite(limit_ratio),
+        passed=bool(limit_ratio <= 1),
         unused=column.unused,
         unweighted=bars(unweighted[index]) if unweighted else [],
     )
@@ -150,7 +152,9 @@ def variance_explained(components: Components) -> list[float]:
     return [float(variance / components.total_variance) for variance in components.variances]
 
 
-def strata_plane(examination: Examination, components: Components, grid: Grid) -> Strata | None:
+def strata_plane(
+    examination: Examination, components: Components, grid: Grid
+) -> ComponentPlane | None:
     """None if there is no component, or so few rows that a count would show each one."""
     comparison, encoding = examination.comparison, examination.reference.encoding
     if not (comparison and len(components.axes)) or examination.reference.rows < _LEAST_PLANE_ROWS:
@@ -176,4 +180,4 @@ def strata_plane(examination: Examination, components: Components, grid: Grid) -
     x_edges, y_edges = (np.linspace(lows[j], highs[j], bins[j] + 1).tolist() for j in range(2))
     cuts: list[list[float]] = [*(values.tolist() for values in grid.cuts), [], []]
     planes = counts(source, comparison.source), counts(sample, comparison.sample)
-    return Strata(x_edges, y_edges, cuts[0], cuts[1], *planes, grid.shape)
+    return ComponentPlane(x_edges, y_edges, cuts[0], cuts[1], *planes, grid.shape)

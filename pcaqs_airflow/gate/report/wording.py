@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from itertools import zip_longest
 from typing import Any
 
 from pcaqs_airflow.core.design import Design
 from pcaqs_airflow.core.fidelity.bins import CLIP
 from pcaqs_airflow.gate.examination import Examination
 from pcaqs_airflow.gate.gx.user_frame import named_columns
+from pcaqs_airflow.gate.outcome import Outcome
 from pcaqs_airflow.gate.report.model import Assertion, Metric, figure
 
 _WEAK_UNITS = 100
@@ -17,38 +19,52 @@ _STALE_SHARE = 0.5
 _BOUNDS = ("min_value", "max_value", "value", "mostly")
 _COUNTED = ("unexpected", "missing", "element")
 _MAY_BE_CHANCE = (
-    "It is close to its limit, so this may be chance: about one honest sample in 2,000 or fewer "
+    "It is close to its limit, so this may be chance: about one good sample in 2,000 or fewer "
     "is refused. Try another seed or a larger sample; a second refusal means a real fault."
 )
 
 
-def assertion_of(
-    result: dict[str, Any], own: bool, names: list[str]
-) -> tuple[Assertion, list[str]]:
-    """One expectation's result, and its reasons to refuse."""
+def assertions_of(
+    results: list[dict[str, Any]], own: list[Outcome], names: list[str]
+) -> tuple[list[Assertion], list[str]]:
+    """Each result as an assertion, and the reasons to refuse. The first results are our `own`."""
+    assertions, reasons = [], list[str]()
+    for result, outcome in zip_longest(results, own):
+        assertion = _assertion(result, outcome, names)
+        assertions.append(assertion)
+        if not assertion.success:
+            stated = (
+                outcome.reasons if outcome else result["result"].get("details", {}).get("reasons")
+            )
+            reasons += stated or [_failure(assertion, result)]
+    return assertions, list(dict.fromkeys(reasons))
+
+
+def _assertion(result: dict[str, Any], outcome: Outcome | None, names: list[str]) -> Assertion:
     configuration, found = result["expectation_config"], result["result"]
-    name, details = configuration["type"], found.get("details", {})
     columns = named_columns(configuration["kwargs"])
-    column = details.get("column") or ", ".join(map(str, columns)) or None
-    if absent := [column for column in columns if column not in names]:
+    column = ", ".join(map(str, columns)) or None
+    if absent := [column for column in columns if column not in names and not outcome]:
         detail = f"the sample has no column {absent[0]!r}"
     elif error := result["exception_info"]["exception_message"]:
         detail = f"it raised {error}, whose message is withheld since it may quote a row"
-    elif "metric" in details:
-        detail = f"{details['metric']} {figure(details['value'])}, limit {figure(details['limit'])}"
+    elif outcome and (metric := outcome.metric):
+        detail = f"{outcome.details['metric']} {figure(metric.value)}, limit {figure(metric.limit)}"
+        column = metric.column
     elif counts := _counts(found):
         detail = counts
     elif "observed_value" in found:
         detail = f"observed {found['observed_value']}"[:200]
     else:
         detail = "" if result["success"] else "its observed value is withheld, as a row's own"
-    assertion = Assertion(name, result["success"], column, detail, own)
-    if assertion.success:
-        return assertion, []
-    where = f" on {column!r}" if column else ""
-    bounds = {k: v for k, v in configuration["kwargs"].items() if k in _BOUNDS}
-    limits = "".join(f", with {key}={value}" for key, value in bounds.items())
-    return assertion, details.get("reasons") or [f"{name}{where} failed{limits}: {detail}."]
+    return Assertion(configuration["type"], result["success"], column, detail, bool(outcome))
+
+
+def _failure(assertion: Assertion, result: dict[str, Any]) -> str:
+    where = f" on {assertion.column!r}" if assertion.column else ""
+    arguments = result["expectation_config"]["kwargs"].items()
+    limits = "".join(f", with {key}={value}" for key, value in arguments if key in _BOUNDS)
+    return f"{assertion.name}{where} failed{limits}: {assertion.detail}."
 
 
 def _counts(found: dict[str, Any]) -> str:
@@ -65,6 +81,7 @@ def verdict_of(
     metrics: dict[str, Metric],
     accepted: list[str],
 ) -> str:
+    """The outcome in a few plain sentences."""
     size = f"{examination.rows:,} of {examination.reference.rows:,} rows"
     failed = sum(not assertion.success for assertion in assertions)
     waived = ""
@@ -87,11 +104,12 @@ def verdict_of(
 
 
 def caveats(examination: Examination, design: Design | None) -> list[str]:
+    """What else a reader of the report should know."""
+    notes = [*(design.notes if design else ()), *examination.notes]
     if examination.comparison is None:
-        return []
-    reference = examination.reference
-    notes, space = [], reference.bins.space
-    units = examination.comparison.chance.draw.effective_units
+        return notes
+    reference, space = examination.reference, examination.reference.bins.space
+    units = examination.comparison.chance.units.effective_units
     if units < _WEAK_UNITS and examination.rows < reference.rows:
         notes.append(
             f"The evidence is weak: the sample tells about as much as {max(units, 1):.0f} "
@@ -117,9 +135,9 @@ def caveats(examination: Examination, design: Design | None) -> list[str]:
         notes.append("No number column varies, so distances use the commonest categories.")
     else:
         notes.append("No column varies, ids aside, so every distance between rows is 0.")
-    if wild := reference.summary.slots[:, [0, -1]].sum(axis=1).max(initial=0):
+    if far := reference.summary.slots[:, [0, -1]].sum(axis=1).max(initial=0):
         notes.append(
-            f"About {wild:,.0f} of the source's rows lie very far from the rest. Distances count "
+            f"About {far:,.0f} of the source's rows lie very far from the rest. Distances count "
             "them as nearer than they are, so exact gains may be quite different."
         )
     return notes

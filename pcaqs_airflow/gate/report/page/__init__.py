@@ -7,7 +7,7 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from pcaqs_airflow.gate.report.model import Report
-from pcaqs_airflow.gate.report.page import charts, text
+from pcaqs_airflow.gate.report.page import charts, formats
 
 # How many entries each list shows, which bounds the page at any width of table.
 MOST = {
@@ -37,6 +37,6 @@ def _template() -> Template:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters.update(text.FILTERS)
+    environment.filters.update(formats.FILTERS)
     environment.globals["charts"] = charts
     return environment.get_template("page.html")

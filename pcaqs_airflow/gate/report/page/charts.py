@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
-from pcaqs_airflow.gate.report.model import ColumnReport, QueryError, Strata
+from pcaqs_airflow.gate.report.model import ColumnReport, ComponentPlane, QueryError
 
 HEIGHT = 200
 BAR_WIDTH = 10
@@ -91,7 +91,7 @@ def bar_path(values: Sequence[float], top: float, width: int, first: int = 0) ->
     )
 
 
-def plane(strata: Strata, counts: list[list[int]]) -> Plane:
+def plane(strata: ComponentPlane, counts: list[list[int]]) -> Plane:
     """Shades follow the root of a cell's share, on the source's scale for both tables."""
     width, height = len(strata.x_edges) - 1, len(strata.y_edges) - 1
     darkest = max(map(max, strata.source)) / _total(strata.source) * _total(counts)

@@ -30,7 +30,7 @@ class Scores:
 
     Attributes:
         limits: Infinite where the metric has no calibrated limit.
-        random: What an honest random sample scores on average. For a metric of single cells,
+        random: What a random sample scores on average. For a metric of single cells,
             in its worst cell of all.
         cells: For a metric of single cells, each line's worst.
     """
@@ -48,10 +48,10 @@ class Scores:
         return replace(self, limits=np.full(len(self.values), limit))
 
     @property
-    def strains(self) -> Array:
+    def limit_ratios(self) -> Array:
         """Values over limits. Infinite for a value or limit that is not a number."""
-        strains = self.values / (self.limits + ROUNDING)
-        return np.where(np.isnan(strains), np.inf, strains)
+        limit_ratios = self.values / (self.limits + ROUNDING)
+        return np.where(np.isnan(limit_ratios), np.inf, limit_ratios)
 
 
 @dataclass(frozen=True)
