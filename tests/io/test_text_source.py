@@ -6,8 +6,7 @@ import duckdb
 import pytest
 
 from pcaqs_airflow.errors import SettingsError, SourceError
-from pcaqs_airflow.io.parquet.files import conform
-from pcaqs_airflow.io.text import json_files
+from pcaqs_airflow.io.retyping import conform
 from pcaqs_airflow.pipeline import Job, run_job
 from tests.io.support import CONNECTIONS, trips
 
@@ -54,6 +53,21 @@ def read(bench, tmp_path):
         (["31.02.2030"], None),
         (["13/01/2030", "01/13/2030"], None),
         (["31/01/30"], None),
+        (["7", "7.0", "2.50", "3.25"], [7.0, 7.0, 2.5, 3.25]),
+        (["1E+05", "1e-05"], [1e5, 1e-5]),
+        (["1.5e300", "-inf"], [1.5e300, float("-inf")]),
+        (["1.234.567", "950"], [1234567.0, 950.0]),
+        (["1\u00a0234\u00a0567", "7"], [1234567, 7]),
+        (["1 234,5", "7"], [1234.5, 7.0]),
+        (["2030-01-02 10:11:12.5 UTC"], [datetime(2030, 1, 2, 10, 11, 12, 500_000, UTC)]),
+        (["3.1", "3.10"], None),
+        (["1,1", "1,10"], None),
+        (["12E3", "1234"], None),
+        (["7E400", "0.5"], None),
+        (["1.200", "950"], None),
+        (["1,200", "950"], None),
+        (["192.168.100.101"], None),
+        (["123 456 789"], None),
     ],
 )
 def test_a_column_is_typed_only_if_every_value_keeps_its_meaning(read, written, meant):
@@ -82,9 +96,6 @@ def test_a_title_empty_rows_and_empty_columns_are_left_out(read, caplog):
     ("text", "cause", "settled_by", "first_row"),
     [
         ("X1,X2\nage,pay\n1,2\n3,4\n", 'second header.*"skip": 1', {"skip": 1}, [1, 2]),
-        ("a;b\n1;1,234\n2;5,678\n", "decimal_separator", {"decimal_separator": ","}, [1, 1.234]),
-        ("a;b\n1.234;2,5\n5.678;1\n", "decimal_separator", {"decimal_separator": ","}, [1234, 2.5]),
-        ("a;b\n0.123456;2,5\n", "decimal_separator", {"decimal_separator": "."}, [0.123456, "2,5"]),
         ("a,b,c\n1,2,3\n4,5\n6,7,8\n", "null_padding", {"null_padding": True}, [1, 2, 3]),
         ("a,b\n1,caf\xe9\n".encode("latin-1"), "encoding", {"encoding": "latin-1"}, [1, "café"]),
     ],
@@ -97,10 +108,61 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(
     assert [column[0] for column in read(text, **settled_by).values()] == first_row
 
 
+@pytest.mark.parametrize(
+    ("text", "as_typed", "mark", "settled"),
+    [
+        ("a;b\n1,234;1\n5,678;2\n", "1,234", ",", 1.234),
+        ("a;b\n1,234;1\n5,678;2\n", "1,234", ".", 1234),
+        ("a;b\n1.200;1\n950;2\n", "1.200", ",", 1200),
+        ("a;b\n1.200;1\n950;2\n", "1.200", ".", 1.2),
+        ("a;b\n1.234;2,5\n5.678;1\n", "1.234", ",", 1234),
+        ("a;b\n2,5;0.123456\n", "2,5", ",", 2.5),
+        ('a,b\n"1,2",1\n"1,10",2\n', "1,2", ",", 1.2),
+    ],
+)
+def test_an_unclear_decimal_mark_leaves_text_and_names_its_option(
+    read, caplog, text, as_typed, mark, settled
+):
+    assert read(text)["a"][0] == as_typed
+    assert "'a' stays text" in caplog.text and "decimal_separator" in caplog.text
+    assert read(text, decimal_separator=mark)["a"][0] == settled
+
+
+def test_one_column_can_show_the_decimal_mark_of_another(read):
+    assert read("a;b\n1.200;2.5\n") == {"a": [1.2], "b": [2.5]}
+    assert read('a,b\n"1,2","3,05"\n') == {"a": [1.2], "b": [3.05]}
+
+
+def test_versions_that_are_far_apart_are_not_merged(read):
+    assert read("n,v\n" + "1,3.1\n" * 40_000 + "1,3.10\n")["v"][::40_000] == ["3.1", "3.10"]
+
+
+@pytest.mark.parametrize("marker", ["\\N", "NULL", "NA"])
+@pytest.mark.parametrize("rows", [1, 40_000])
+def test_a_marker_has_one_meaning_in_a_file(read, marker, rows):
+    table = read(f"s,n\n{marker},1\n" + "x,2\n" * rows + f"y,{marker}\n")
+    assert (table["s"][0], table["n"][-1]) == (None, None)
+
+
+def test_quotes_tell_a_country_from_a_marker_unless_everything_is_quoted(read):
+    assert read('s,n\n"NA",1\nNA,2\n"US",NA\n')["s"] == ["NA", None, "US"]
+    assert read('s,n\n"NA","1"\n"US","NA"\n') == {"s": [None, "US"], "n": [1, None]}
+
+
+@pytest.mark.parametrize("closing_row", [51, 90])
+def test_stray_quotes_never_swallow_rows(read, closing_row):
+    titles = {50: '"Unfinished', closing_row: 'Single 12"'}
+    text = "id\ttitle\tn\n" + "".join(f"{i}\t{titles.get(i, 'Plain')}\t1\n" for i in range(300))
+    with pytest.raises(SourceError, match='"quote": ""'):
+        read(text, "a.tsv")
+    assert read(text, "a.tsv", quote="")["title"][50::250] == ['"Unfinished']
+    assert len(read(text, "a.tsv", quote='"')["id"]) == 350 - closing_row
+
+
 def test_an_unknown_marker_is_reported(read, caplog):
     text = "a,b\n" + "1,2\n" * 30 + "1,missing\n"
     assert read(text)["b"][0] == "2"
-    assert "'missing' among its numbers" in caplog.text
+    assert "'b' stays text" in caplog.text and "nullstr" in caplog.text
     assert read(text, nullstr="missing")["b"][-2:] == [2, None]
     assert read(text, types={"a": "VARCHAR"})["a"][0] == "1"
 
@@ -255,8 +317,7 @@ def test_a_note_does_not_hide_the_total_above_it(read):
 def test_a_title_of_two_cells(read):
     title = "Report:,Sales,,\nDate:,2030-01-01,,\n"
     assert read(f"{title},,,\n{SALES}") == read(SALES)
-    with pytest.raises(SourceError, match='"skip": 2'):
-        read(title + SALES)
+    assert read(title + SALES) == read(SALES)
 
 
 def test_a_total_is_seen_in_an_excluded_column(bench, tmp_path):
@@ -301,16 +362,6 @@ def test_long_lines_come_in_small_batches(read, monkeypatch):
 
 
 FIRST_LINES = '{"n": 1, "x": 0.5, "s": "a", "o": {"p": [1]}, "e": [], "z": null}\n' * 25_000
-
-
-@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
-def test_uniform_json_is_not_surveyed(read, monkeypatch, name):
-    text = (FIRST_LINES + '{"x": 2, "e": ["q"], "z": "007"}').encode()
-    text = gzip.compress(text) if name.endswith("gz") else text
-    surveyed = read(text, name, types={"n": "BIGINT"})
-    monkeypatch.delattr(json_files, "surveyed")
-    monkeypatch.setattr(json_files, "_BATCH_BYTES", 100_000)
-    assert read(text, name) == surveyed
 
 
 @pytest.mark.parametrize(

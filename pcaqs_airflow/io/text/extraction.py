@@ -1,51 +1,41 @@
-"""CSV, TSV and JSON Lines as one typed table."""
+"""CSV, TSV and JSON Lines files as one typed table."""
 
 from __future__ import annotations
 
-import codecs
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import pyarrow as pa
 
-from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config import SourceConfig
 from pcaqs_airflow.engines import Engine
-from pcaqs_airflow.errors import SettingsError, SourceError
-from pcaqs_airflow.io.address import check_option_names
+from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.io.columns import check_columns
-from pcaqs_airflow.io.duckdb import connection as duckdb
-from pcaqs_airflow.io.files.listing import Files
+from pcaqs_airflow.io.duckdb.connection import connect
+from pcaqs_airflow.io.files.data_file import DataFile
+from pcaqs_airflow.io.files.listing import Files, listed
 from pcaqs_airflow.io.files.partitions import partition_fields
 from pcaqs_airflow.io.filters.scan import Scan
-from pcaqs_airflow.io.parquet import unifying
-from pcaqs_airflow.io.parquet.files import FileReader, SnapshotFile, conform
-from pcaqs_airflow.io.parquet.footers import describe, listed
-from pcaqs_airflow.io.snapshot import SnapshotTable
-from pcaqs_airflow.io.text import csv_files, json_files, values
-from pcaqs_airflow.io.text.csv_files import UNNAMED, CsvFile, RawCsv
-from pcaqs_airflow.io.text.reading import MalformedError, TextFile, TextReader
-from pcaqs_airflow.io.text.survey import Survey
+from pcaqs_airflow.io.parquet.unifying import check_related
+from pcaqs_airflow.io.retyping import conform
+from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable
+from pcaqs_airflow.io.text.column_types import Column, decide, formats
+from pcaqs_airflow.io.text.csv_files import CsvFile
+from pcaqs_airflow.io.text.reading import JsonFiles, MalformedError, Reader
 from pcaqs_airflow.storage import Location
 
 log = logging.getLogger(__name__)
 
-_OPTIONS = {
-    "csv": [
-        *("format", "delim", "quote", "escape", "header", "skip", "comment", "null_padding"),
-        *("names", "types", "nullstr", "decimal_separator", "dateformat", "timestampformat"),
-        *("encoding", "compression", "max_line_size", "skip_footer"),
-    ],
-    "json": [
-        *("format", "types", "dateformat", "timestampformat"),
-        *("compression", "maximum_object_size"),
-    ],
-}
-_SYNONYMS = {"sep": "delim", "delimiter": "delim"}
+_STAYS_TEXT = (
+    "Column %r stays text, since it may hold codes or has no one clear reading as numbers or "
+    "dates. read_options can set types, decimal_separator, dateformat or nullstr."
+)
 
 
 def extract_text(
@@ -53,183 +43,86 @@ def extract_text(
     files: Files,
     form: str,
     options: Mapping[str, Any],
-    settings: Settings,
-    extract: Location,
+    config: SourceConfig,
+    folder: Location,
     engine: Engine,
+    previous: Snapshot | None = None,
 ) -> SnapshotTable:
-    options = _checked(options, form)
-    decimal_mark = options.pop("decimal_separator", None)
-    pinned = [file for file in listed(root, files) if file.size]
-    if not pinned:
+    """Copy the rows of text files to `folder`, as Parquet."""
+    if not (filled := [file for file in listed(root, files) if file.size]):
         raise SourceError(f"{root} is empty. Check the path, and what writes it.")
-    job = _Extraction(options.get("types", {}), decimal_mark, settings, extract, engine)
-    with closing(duckdb.connect(workers=settings.workers)) as connection:
-        if form == "json":
-            return _from_json(job, TextReader(connection, root, json_files.ADVICE), pinned, options)
-        reader = TextReader(connection, root, csv_files.ADVICE)
-        return _from_csv(job, [RawCsv(reader, file, options) for file in pinned])
+    with connect(workers=getattr(engine, "workers", None)) as connection:
+        reader = Reader(connection, root, form, options)
+        if form == "csv" and not any(map(options.get, ["skip_footer", "null_padding"])):
+            with suppress(MalformedError), reader.explained():
+                return _TextTable(reader, filled, config, "").extract(folder, engine)
+        with TemporaryDirectory(prefix="pcaqs-") as scratch, reader.explained():
+            return _TextTable(reader, filled, config, scratch).extract(folder, engine)
 
 
-def _from_json(
-    job: _Extraction, reader: TextReader, pinned: list[SnapshotFile], options: Mapping[str, Any]
-) -> SnapshotTable:
-    with suppress(json_files.NotUniformError, values.MisfitError):
-        files = json_files.presumed_uniform(reader, pinned, options, job.settings.workers != 1)
-        with suppress(values.MisfitError):
-            return job.run(files)
-        return job.run(files, survey_all=True)
-    log.info("The first lines do not settle the keys and types, so all lines are surveyed.")
-    files = json_files.surveyed(reader, pinned, options)
-    with suppress(values.MisfitError):
-        return job.run(files)
-    floats = [n for n, kind in files[0].columns.items() if kind == "DOUBLE" and n not in job.types]
-    return job.run([f.retyped(dict.fromkeys(floats, "JSON")) for f in files], survey_all=True)
+class _RevisedError(Exception):
+    """Later rows contradict the types that earlier rows were given."""
 
 
-def _from_csv(job: _Extraction, files: list[RawCsv]) -> SnapshotTable:
-    """Files are read where they are, unless DuckDB can read only a tidied copy."""
-    untidy = [True] * len(files)
-    if not files[0].given.get("skip_footer"):
-        try:
-            return _from_tidy_csv(job, files)
-        except MalformedError:
-            if not any(untidy := [file.is_untidy() for file in files]):
-                raise
-    log.info("Reading a tidied copy of %d of the files.", sum(untidy))
-    with TemporaryDirectory(prefix="pcaqs-") as folder:
-        tidy = [f.tidied(Path(folder, f"{i}.csv")) if untidy[i] else f for i, f in enumerate(files)]
-        return _from_tidy_csv(job, tidy)
-
-
-def _from_tidy_csv(job: _Extraction, raw: list[RawCsv]) -> SnapshotTable:
-    files = [file.sniffed() for file in raw]
-    # DuckDB parses floats fastest, so it gets the columns that cannot be codes.
-    names = [n for n in files[0].columns if n not in job.types and n not in job.settings.exclude]
-    rows = next(files[0].batches(names), None) if job.decimal_mark != "," else None
-    measured = {name: "DOUBLE" for name in names if rows and values.are_measurements(rows[name])}
-    try:
-        return job.run([file.retyped(measured) for file in files])
-    except (values.MisfitError, MalformedError) as error:
-        if isinstance(error, MalformedError) and "Conversion Error" not in str(error):
-            raise
-    log.info("The first rows do not settle the column types, so all rows are surveyed.")
-    return job.run(files, survey_all=True)
-
-
-def _checked(options: Mapping[str, Any], form: str) -> dict[str, Any]:
-    checked = {_SYNONYMS.get(name, name): value for name, value in options.items()}
-    check_option_names(f"For {form.upper()}, read_options", checked, _OPTIONS[form])
-    if checked.get("decimal_separator") not in (None, ".", ","):
-        raise SettingsError('In read_options, decimal_separator must be "." or ",".')
-    if not isinstance(checked.get("types", {}), Mapping):
-        raise SettingsError('In read_options, types must be a mapping, such as {"zip": "VARCHAR"}.')
-    if type(footer := checked.get("skip_footer", 0)) is not int or footer < 0:
-        raise SettingsError(f"read_options has skip_footer={footer!r}. Give a number of rows.")
-    try:
-        codecs.lookup(encoding := str(checked.get("encoding", "utf-8")))
-    except LookupError:
-        raise SettingsError(
-            f"read_options has encoding={encoding!r}. Use utf-8, utf-16 or latin-1."
-        ) from None
-    if (markers := checked.get("nullstr")) is not None:
-        checked["nullstr"] = ["", *map(str, markers if isinstance(markers, list) else [markers])]
-    return checked
-
-
-@dataclass(frozen=True)
-class _Extraction:
-    """Types the columns of text files, and writes the extract. `types` are the user's."""
-
-    types: Mapping[str, str]
-    decimal_mark: str | None
-    settings: Settings
-    folder: Location
-    engine: Engine
-
-    def run(self, files: Sequence[TextFile], survey_all: bool = False) -> SnapshotTable:
-        """Without `survey_all` the first rows choose the types, and MisfitError says they erred."""
-        held = {name: kind for file in files for name, kind in file.columns.items()}
-        check_columns("read_options' types", self.types, list(held))
-        partitions = {f.name: f for f in partition_fields(t.pinned.partition for t in files)}
-        scan = Scan(list({**held, **partitions}), self.settings)
-        unifying.check_related({str(file): list(file.columns) for file in files}, scan.names)
-        arrow = {kind: files[0].reader.arrow_type(kind) for kind in set(held.values())}
-        raw = pa.schema(
-            [pa.field(n, arrow[held[n]]) if n in held else partitions[n] for n in scan.names]
+class _TextTable:
+    def __init__(self, reader: Reader, files: list[DataFile], config: SourceConfig, scratch: str):
+        self.root, self.files, paths = reader.root, files, [file.path for file in files]
+        json = JsonFiles(reader, paths) if reader.form == "json" else None
+        self.texts = {path: json or CsvFile(reader, path, scratch) for path in paths}
+        held = {name: kind for text in self.texts.values() for name, kind in text.columns.items()}
+        check_columns("read_options' types", given := reader.given.get("types", {}), list(held))
+        types = {field.name: field.type for field in partition_fields(f.partition for f in files)}
+        self.scan = Scan(list(held | types), config)
+        check_related({path: list(t.columns) for path, t in self.texts.items()}, self.scan.names)
+        nothing = ", ".join(f"NULL::{reader.connection.sqltype(kind)}" for kind in held.values())
+        types |= zip(
+            held, reader.connection.sql(f"SELECT {nothing}").arrow().schema.types, strict=True
         )
-        untyped = {
-            name: held[name] for name in scan.names if name in held and name not in self.types
+        self.raw = pa.schema({name: types[name] for name in self.scan.names})
+        delimiter, mark = self.texts[paths[0]].delimiter, reader.given.get("decimal_separator")
+        self.formats, self.mark = formats(delimiter, mark), mark or "." * (delimiter != ";")
+        # In JSON a string stays one, unless it is a time.
+        times = [item for item in self.formats.items() if item[0].startswith(("ISO", "text"))]
+        self.columns = {
+            name: Column(times if json and name in json.strings else list(self.formats.items()))
+            for name in self.scan.names
+            if held.get(name) == "VARCHAR" and name not in given
         }
-        chosen = self._choose(files, raw, untyped, survey_all)
-        typed = pa.schema(
-            [f.with_type(chosen[f.name].type) if f.name in chosen else f for f in raw]
-        )
-        pieces = (_typed(piece, chosen, untyped, typed) for piece in _pieces(files, raw))
-        version = describe([file.pinned for file in files])
-        table = scan.extract(pieces, typed, self.folder, self.engine, version)
-        # Spreadsheets end their lines with separators that make columns of nothing.
-        blank = {n for n in chosen if chosen[n] is values.EMPTY and UNNAMED.fullmatch(n)}
-        schema = pa.schema([f for f in table.schema if f.name not in blank] or table.schema)
-        return replace(
-            table,
-            snapshot=replace(table.snapshot, serialized_schema=schema.serialize().to_pybytes()),
-        )
+        self.chosen, self.nulls = decide(self.columns, self.mark)
 
-    def _choose(
-        self,
-        files: Sequence[TextFile],
-        raw: pa.Schema,
-        untyped: Mapping[str, str],
-        survey_all: bool,
-    ) -> dict[str, values.Reading]:
-        csv = files[0] if isinstance(files[0], CsvFile) else None
-        everything = values.readings(self.decimal_mark)
-        # In JSON a string stays one, unless it is a time. Mixed columns have the type JSON.
-        by_type = {"VARCHAR": everything if csv else values.TIMES, "JSON": everything}
-        survey = Survey({name: by_type[kind] for name, kind in untyped.items() if kind in by_type})
-        for index, piece in enumerate(_pieces(files, raw)):
-            if csv and index == 0:
-                csv.check_first_row(piece)
-            survey.add(piece)
-            if not survey_all:
-                break
-        if ambiguity := survey.ambiguity():
-            raise ambiguity if survey_all else values.MisfitError
-        for name in survey.unordered_dates():
-            if not survey_all:
-                raise values.MisfitError
-            log.warning(
-                "Column %r stays text, since its dates could be day first or month first. To read "
-                'them, set read_options to {"types": {"%s": "DATE"}, "dateformat": "%%d/%%m/%%Y"}.',
-                name,
-                name,
+    def extract(self, folder: Location, engine: Engine) -> SnapshotTable:
+        next(self.read(self.files[0], survey=True), None)
+        while True:  # The first rows nearly always settle the types, and then one pass is enough.
+            types = {name: self.formats[format].type for name, format in self.chosen.items()}
+            schema = pa.schema(
+                {field.name: types.get(field.name, field.type) for field in self.raw}
             )
-        chosen = survey.choose()
-        if csv and values.COMMA in chosen.values() and "DOUBLE" in untyped.values():
-            raise values.MisfitError  # Both decimal marks occur, which the full survey reports.
-        return chosen
+            with suppress(_RevisedError):
+                table = self.scan.extract_files(self.files, self.read, schema, folder, engine)
+                break
+            deque((rows for file in self.files for rows in self.read(file, survey=True)), maxlen=0)
+        for name, column in self.columns.items():
+            if self.chosen[name] == "text" and (column.doubted or len(column.formats) > 1):
+                log.warning(_STAYS_TEXT, name)
+        # Spreadsheets end their lines with separators, which make columns that hold nothing.
+        blank = {
+            n for n, f in self.chosen.items() if f == "empty" and re.fullmatch(r"column\d+", n)
+        }
+        schema = pa.schema([f for f in table.schema if f.name not in blank] or table.schema)
+        snapshot = replace(table.snapshot, serialized_schema=schema.serialize().to_pybytes())
+        return replace(table, snapshot=snapshot)
 
-
-def _pieces(files: Sequence[TextFile], raw: pa.Schema) -> Iterator[pa.Table]:
-    for file in files:
+    def read(self, file: DataFile, survey: bool = False) -> Iterator[pa.Table]:
         try:
-            for batch in file.batches(raw.names):
-                yield conform(batch, raw, file.pinned.partition)
+            for batch in self.texts[file.path].batches(file.path, nulls := self.nulls):
+                rows, before = conform(batch, self.raw, file.partition), self.chosen
+                typed = {
+                    n: c.read(rows[n].combine_chunks(), nulls) for n, c in self.columns.items()
+                }
+                self.chosen, self.nulls = decide(self.columns, self.mark)
+                if (self.chosen, self.nulls) != (before, nulls) and not survey:
+                    raise _RevisedError
+                kept = {n: typed[n] for n in typed if self.chosen[n] not in ("text", "empty")}
+                yield pa.table({name: kept.get(name, rows[name]) for name in self.raw.names})
         finally:
-            FileReader(file.reader.root).check_unchanged(file.pinned)
-
-
-def _typed(
-    piece: pa.Table,
-    chosen: Mapping[str, values.Reading],
-    untyped: Mapping[str, str],
-    typed: pa.Schema,
-) -> pa.Table:
-    columns = []
-    for name, column in zip(piece.column_names, piece.columns, strict=True):
-        if name in chosen:
-            column = chosen[name].read(column.chunk(0))
-        elif name in untyped:
-            values.check_floats(name, column.chunk(0))
-        columns.append(column)
-    return pa.Table.from_arrays(columns, schema=typed)
+            file.check_unchanged(self.root)

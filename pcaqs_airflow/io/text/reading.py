@@ -4,173 +4,147 @@ from __future__ import annotations
 
 import glob
 import io
+import json
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import IO, Any, Self
+from typing import IO, Any
 
 import pyarrow as pa
-from fsspec import AbstractFileSystem
+import pyarrow.compute as pc
+from duckdb import list_type, map_type, sqltype, struct_type
 
-from pcaqs_airflow.errors import SourceError
-from pcaqs_airflow.io.driver_errors import translated
-from pcaqs_airflow.io.duckdb import connection as duckdb
-from pcaqs_airflow.io.parquet.files import SnapshotFile
-from pcaqs_airflow.io.sql.statements import quote
+from pcaqs_airflow.errors import SettingsError, SourceError
+from pcaqs_airflow.io.address import check_option_names
+from pcaqs_airflow.io.duckdb.connection import BATCH_ROWS, Connection
+from pcaqs_airflow.io.retyping import leaf_values
 from pcaqs_airflow.storage import Location
 
+_BOTH = ["format", "types", "dateformat", "timestampformat", "compression"]
+_LAYOUT = "delim, quote, escape, skip, skip_footer, comment, null_padding, max_line_size, encoding"
+_OPTIONS = {
+    "csv": [*_BOTH, *_LAYOUT.split(", "), "header", "names", "nullstr", "decimal_separator"],
+    "json": [*_BOTH, "maximum_object_size"],
+}
+_SYNONYMS = {"sep": "delim", "delimiter": "delim"}
+_VALID: dict[str, Any] = {
+    "decimal_separator": lambda value: value in (".", ","),
+    "types": lambda value: isinstance(value, Mapping),
+    "skip_footer": lambda value: type(value) is int and value >= 0,
+    "encoding": lambda value: str(value).lower() in ("utf-8", "utf-16", "latin-1"),
+}
+_EXAMPLE = (
+    '{"decimal_separator": ",", "types": {"zip": "TEXT"}, "skip_footer": 1, "encoding": "latin-1"}'
+)
+REMEDIES = {
+    "csv": f"Save it as UTF-8 with rows of equal length, or set in read_options: {_LAYOUT}.",
+    "json": "Each line must be one JSON object, and read_options can raise maximum_object_size.",
+}
 _CODECS = {"gz": "gzip", "zst": "zstd"}
-_PROBED_BYTES = 2**20
-_BATCH_BYTES = 64 * 2**20
-_LEAST_BATCH_ROWS = 2048
+_ABOUT_TEXT = r"(Invalid Input|Conversion|Binder|Parser|Catalog) Error|.*(GZIP|zlib|ZSTD)"
+_QUOTED_ROW = r"(?s)Original Line:.*?\n(?=Expected|Invalid|Error|Value|Maximum)|(?<=Object )\{.*\} "
+_HINTS = r"\n+ ?(?:Possible|The search|\s*file ?=|Try |LINE )"
 
 
 class MalformedError(SourceError):
     """The text cannot be split into rows and values."""
 
 
-class TextReader:
-    """`advice` ends the message about a malformed file."""
+class Reader:
+    """DuckDB's readers on the files below `root`. `given` is the user's `read_options`."""
 
-    def __init__(self, connection: duckdb.Connection, root: Location, advice: str) -> None:
-        self.root = root
-        self._connection = connection
-        self._advice = advice
-        self._store = _Store(root)
+    def __init__(self, connection: Connection, root: Location, form: str, given: Mapping[str, Any]):
+        self.connection, self.root, self.form = connection, root, form
+        self.given = {_SYNONYMS.get(name, name): value for name, value in given.items()}
+        check_option_names(f"For {form.upper()}, read_options", self.given, _OPTIONS[form])
+        for name, value in self.given.items():
+            if name in _VALID and not _VALID[name](value):
+                raise SettingsError(
+                    f"read_options has {name}={value!r}. Write it as in {_EXAMPLE}."
+                )
         if not root.is_local:
-            connection.register_filesystem(self._store)
+            connection.register_filesystem(root.fs)
 
-    def path(self, file: SnapshotFile) -> str:
-        """DuckDB's name for the file."""
-        if self.root.is_local:
-            return glob.escape(file.path)
-        return f"{_Store.protocol}://{file.path.encode().hex()}.{file.path.rpartition('.')[2][-3:]}"
+    def query(self, function: str, paths: list[str], options: Mapping[str, Any]) -> Any:
+        """The relation that one of DuckDB's table functions gives. A path may be a local copy."""
+        names = [
+            glob.escape(p if p.startswith("/") else self.root.fs.unstrip_protocol(p)) for p in paths
+        ]
+        options = options if function == "sniff_csv" else {**options, "hive_partitioning": False}
+        named = "".join(f', "{name}" = ?' for name in options)
+        values = [names if len(names) > 1 else names[0], *options.values()]
+        return self.connection.sql(f"FROM {function}(?{named})", params=values)
 
-    def query(
-        self, function: str, paths: str | list[str], arguments: Mapping[str, Any], select: str = ""
-    ) -> Any:
-        """`select` follows the FROM clause, as DuckDB allows."""
-        if function != "sniff_csv":
-            arguments = {**arguments, "hive_partitioning": False}
-        call = f"{function}(?{''.join(f', {quote(name)} = ?' for name in arguments)})"
-        return self._connection.sql(f"FROM {call} {select}", params=[paths, *arguments.values()])
-
-    def arrow_type(self, name: str) -> pa.DataType:
-        with duckdb.errors_as(SourceError, "use read_options"):
-            query = f"SELECT NULL::{self._connection.sqltype(name)}"
-            return self._connection.sql(query).to_arrow_table().schema[0].type
-
-    def batch_rows(self, file: SnapshotFile, options: Mapping[str, Any]) -> int:
-        """Fewer for long lines, since a batch's column can hold only 2 GB of text."""
-        if file.size < _PROBED_BYTES:
-            return duckdb.BATCH_ROWS
-        with self.open(file, options) as stream:
-            rows = stream.read(_PROBED_BYTES).count(b"\n") * _BATCH_BYTES // _PROBED_BYTES
-        return min(max(rows, _LEAST_BATCH_ROWS), duckdb.BATCH_ROWS)
+    def batches(self, rows: Any, path: str) -> Any:
+        """A relation's rows. If the file has long lines, they come in smaller batches."""
+        with self.open(path) as stream:
+            lines = stream.read(2**18).count(b"\n")
+        return rows.to_arrow_reader(min(max(128 * lines, 2048), BATCH_ROWS))
 
     @contextmanager
-    def open(self, file: SnapshotFile, options: Mapping[str, Any]) -> Iterator[io.BufferedReader]:
-        """The file's bytes, decompressed as DuckDB would."""
-        codec = options.get("compression", "auto")
-        if codec in ("auto", "auto_detect", "infer"):
-            codec = _CODECS.get(file.path.rpartition(".")[2])
-        location = self.root.at(file.path)
-        with self.reading(file), location.faults_sorted("read"), location.open() as stream:
-            raw: Any = (
-                pa.CompressedInputStream(stream, codec) if codec in _CODECS.values() else stream
-            )
-            yield io.BufferedReader(raw)
+    def open(self, path: str) -> Iterator[IO[bytes]]:
+        """A file's bytes, decompressed as DuckDB would."""
+        codec = self.given.get("compression", _CODECS.get(path.rpartition(".")[2]))
+        with self.root.at(path).open() as raw:
+            is_packed = codec in _CODECS.values()
+            yield io.BufferedReader(pa.CompressedInputStream(raw, codec)) if is_packed else raw
 
     @contextmanager
-    def reading(self, *files: SnapshotFile) -> Iterator[None]:
-        place = self.root.at(files[0].path) if len(files) == 1 else self.root
+    def explained(self) -> Iterator[None]:
+        """DuckDB's errors quote the whole row, excluded columns too, and list every option."""
         try:
-            with translated(MalformedError, f"read {place}", duckdb.is_certain, reword=self._brief):
-                yield
-        except SourceError:
-            if self._store.faults:
-                raise self._store.faults[0] from None
-            raise
-
-    def _brief(self, message: str) -> str:
-        """DuckDB quotes the whole row, excluded columns and all, and then lists every option."""
-        row = r"Original Line:.*?\n(?=Expected|Invalid|Error|Value|Maximum)|(?<=Object )\{.*\} "
-        message = re.sub(row, "", message, flags=re.DOTALL)
-        cause = re.split(r"\n+ ?(?:Possible|The search space|\s*file ?=|Try )", message)[0]
-        return f"{cause.rstrip('. ')}. {self._advice}"
-
-
-@dataclass(frozen=True)
-class TextFile(ABC):
-    """A file, the options that split it into values, and each column's DuckDB type."""
-
-    reader: TextReader
-    pinned: SnapshotFile
-    options: Mapping[str, Any]
-    columns: Mapping[str, str]
-
-    def __str__(self) -> str:
-        return str(self.reader.root.at(self.pinned.path))
-
-    def retyped(self, types: Mapping[str, str]) -> Self:
-        return replace(self, columns={n: types.get(n, kind) for n, kind in self.columns.items()})
-
-    @abstractmethod
-    def batches(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        """The rows, with at least those of `names` that the file has."""
-
-    def _selected(self, function: str, path: str, select: str) -> Iterator[pa.RecordBatch]:
-        size = self.reader.batch_rows(self.pinned, self.options)
-        with self.reader.reading(self.pinned):
-            rows = self.reader.query(
-                function, path, {**self.options, "columns": self.columns}, select
-            )
-            yield from rows.to_arrow_reader(size)
-
-
-def renamed(names: Sequence[str]) -> list[str]:
-    """Names that DuckDB may have made up, as it makes `A_1` of the second of `a` and `A`."""
-    folded = {name.casefold() for name in names}
-    stems = {name: re.fullmatch(r"(.*)_\d+", name) for name in names}
-    return [name for name, stem in stems.items() if stem and stem[1].casefold() in folded]
-
-
-class _Store(AbstractFileSystem):
-    """Lends DuckDB a store and its credentials. Paths are in hex, so none is taken for a glob."""
-
-    protocol = "pcaqs"
-    cachable = False
-
-    def __init__(self, root: Location) -> None:
-        super().__init__()
-        self._root = root
-        self.faults: list[Exception] = []
-
-    def _noting_faults(self, path: str, call: Callable[..., Any], *arguments: Any) -> Any:
-        """DuckDB turns an outage of the store into an error that looks like a malformed file."""
-        try:
-            with self._location(path).faults_sorted("read"):
-                return call(*arguments)
-        except FileNotFoundError:
-            raise
+            yield
         except Exception as error:
-            self.faults.append(error)
-            raise
+            if not re.match(_ABOUT_TEXT, str(error)):
+                raise  # The store may be down, and then a retry may succeed.
+            cause = " ".join(re.split(_HINTS, re.sub(_QUOTED_ROW, "", str(error)))[0].split())
+            raise MalformedError(
+                f"Cannot read {self.root}: {cause.rstrip('.')}. {REMEDIES[self.form]}"
+            ) from None
 
-    def _location(self, path: str) -> Location:
-        return self._root.at(bytes.fromhex(self._strip_protocol(path).partition(".")[0]).decode())
 
-    def info(self, path: str, **_: Any) -> dict[str, Any]:
-        info = self._noting_faults(path, self._root.fs.info, self._location(path).path)
-        return {**info, "name": self._strip_protocol(path)}
+class JsonFiles:
+    """`columns` has the keys of every line, since DuckDB would drop a key that comes late."""
 
-    def modified(self, path: str) -> Any:
-        return self._noting_faults(path, self._root.fs.modified, self._location(path).path)
+    delimiter = ""
 
-    def _open(self, path: str, *_: Any, **__: Any) -> IO[bytes]:
-        file = self._noting_faults(path, self._location(path).open)
-        file.read = partial(self._noting_faults, path, file.read)
-        return file
+    def __init__(self, reader: Reader, paths: list[str]) -> None:
+        self.reader, self.options = reader, dict(reader.given)
+        self.types = self.options.pop("types", {})
+        splitting = {name: value for name, value in self.options.items() if "format" not in name}
+        lines = reader.query("read_json_objects", paths, splitting)
+        keys = json.loads(lines.aggregate("json_group_structure(json)").fetchall()[0][0] or "0")
+        if not isinstance(keys, dict) or len({key.lower() for key in keys}) < len(keys):
+            raise SourceError(f"{reader.root} must hold objects, with no key in two letter cases.")
+        self.strings = {key for key, kind in keys.items() if kind == "VARCHAR"}
+        nested = {
+            key: _nested_type(kind) for key, kind in keys.items() if not isinstance(kind, str)
+        }
+        self.columns = {key: str((nested | self.types).get(key, "VARCHAR")) for key in keys}
+
+    def batches(self, path: str, _: object) -> Iterator[pa.RecordBatch]:
+        """One file's rows. Values that are not nested come as text."""
+        lines = self.reader.query("read_json", [path], self.options | {"columns": self.columns})
+        for rows in self.reader.batches(lines, path):
+            for name in self.columns.keys() - self.types.keys():
+                floats = (leaf for leaf in leaf_values(rows[name]) if leaf.type == pa.float64())
+                if any(2**53 <= (pc.max(pc.abs(leaf)).as_py() or 0) < 1e38 for leaf in floats):
+                    raise SourceError(
+                        f"Column {name!r} nests a number that a float may round. Give it a type in "
+                        "read_options' types: JSON keeps it as text, and DOUBLE accepts rounding."
+                    )
+            yield rows
+
+
+def _nested_type(shape: Any) -> Any:
+    """An object with over 200 keys is a map."""
+    if isinstance(shape, str):
+        return sqltype(
+            shape.lstrip("U") if shape.endswith(("BIGINT", "DOUBLE", "BOOLEAN")) else "TEXT"
+        )
+    if isinstance(shape, list):
+        return list_type(_nested_type(shape[0]))
+    fields = {key: _nested_type(part) for key, part in shape.items()}
+    first, *others = {*map(str, fields.values())}
+    as_map = map_type(sqltype("TEXT"), sqltype("TEXT" if others else first))
+    return struct_type(fields) if len(fields) <= 200 else as_map
