@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -12,10 +12,14 @@ from typing import TypeAlias
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config import SourceConfig
 from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.errors import SourceError
-from pcaqs_airflow.io.parquet.footers import snapshot_files, variable_bytes_per_row
+from pcaqs_airflow.io.files.data_file import digest
+from pcaqs_airflow.io.files.listing import listed
+from pcaqs_airflow.io.files.planning import TableFiles, take_snapshot
+from pcaqs_airflow.io.parquet.unifying import unify
+from pcaqs_airflow.io.retyping import is_text, variable_bytes_per_row
 from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable
 from pcaqs_airflow.io.table import as_row_groups, chunk_rows
 from pcaqs_airflow.storage import Location
@@ -27,7 +31,7 @@ _MOST_GROUP_BYTES = 96 * 2**20
 
 
 def write_extract(
-    pieces: Iterable[Rows],
+    batches: Iterable[Rows],
     schema: pa.Schema,
     folder: Location,
     engine: Engine,
@@ -36,38 +40,67 @@ def write_extract(
     after: Snapshot | None = None,
     watermark: str | None = None,
 ) -> SnapshotTable:
-    """Stream `pieces` into `folder`, behind the pieces of `after`, which are carried along."""
-    schema = after.schema if after else schema
+    """Copy `batches` into `folder`, as new pieces. `schema` serves if there is no row.
+
+    The pieces of `after` are carried along in front of them.
+    """
+    table = write_extracts({uuid.uuid4().hex: batches}, schema, folder, engine, version)
+    snapshot = replace(table.snapshot, watermark=watermark)
+    if after:
+        schemas = {"the rows of the last run": after.schema, "the new rows": table.schema}
+        schema = pa.schema(unify(schemas, table.schema.names), table.schema.metadata)
+        files = [*(replace(piece, carried=True) for piece in after.pieces), *snapshot.files]
+        snapshot = replace(snapshot, files=files, serialized_schema=schema.serialize().to_pybytes())
+    return SnapshotTable(snapshot, folder)
+
+
+def write_extracts(
+    parts: Mapping[str, Iterable[Rows]],
+    schema: pa.Schema,
+    folder: Location,
+    engine: Engine,
+    version: str,
+) -> SnapshotTable:
+    """Copy the batches of each origin into files of their own, whose ids follow from the origin."""
     folder.remove()
-    # Pieces are fetched on this thread, which drivers insist on, while another one writes.
-    with _Files(folder) as files, ThreadPoolExecutor(1, "pcaqs-extract") as writer:
-        writing = None
-        for group in _row_groups(pieces):
-            if writing:
-                writing.result()
-            writing = writer.submit(files.write, group)
-        (writing or writer.submit(files.write, pa.Table.from_batches([], schema))).result()
-    table = snapshot_files(folder, folder.files(), Settings(), engine)
-    held = [replace(piece, carried=True) for piece in (after.pieces if after else [])]
-    held += [replace(piece, id=uuid.uuid4().hex) for piece in table.pieces]
-    snapshot = replace(table.snapshot, files=held, version=version, watermark=watermark)
-    return SnapshotTable(replace(snapshot, extracted=True), folder)
+    origins: dict[str, tuple[str, int]] = {}
+    # Batches are fetched on this thread, which drivers insist on, while another one writes.
+    with ThreadPoolExecutor(1, "pcaqs-extract") as writer:
+        for origin, batches in (parts or {"": []}).items():
+            with _Files(folder, len(origins)) as files:
+                writing = writer.submit(lambda: None)
+                try:
+                    for group in _row_groups(batches):
+                        writing.result()
+                        writing = writer.submit(files.write, group)
+                finally:
+                    writing.result()
+                if not files.paths:
+                    files.write(pa.Table.from_batches([], schema))
+            origins |= {path: (origin, number) for number, path in enumerate(files.paths)}
+    found = TableFiles(folder, listed(folder, folder.files()), version)
+    snapshot = take_snapshot(found, SourceConfig(), engine).snapshot
+    pieces = [
+        replace(p, origin=origins[p.path][0], id=digest(origins[p.path])) for p in snapshot.files
+    ]
+    return SnapshotTable(replace(snapshot, files=pieces, extracted=True), folder)
 
 
-def _row_groups(pieces: Iterable[Rows]) -> Iterator[pa.Table]:
+def _row_groups(batches: Iterable[Rows]) -> Iterator[pa.Table]:
     """Tables of about a chunk each, so that later stages read one row group at a time."""
     held: list[pa.Table] = []
     rows = size = limit = 0
-    for piece in filter(len, pieces):
-        if held and not piece.schema.equals(held[0].schema):
+    for batch in filter(len, batches):
+        if held and not batch.schema.equals(held[0].schema):
             yield from as_row_groups(held)
             held, rows, size, limit = [], 0, 0, 0
-        limit = limit or chunk_rows(piece.schema, variable_bytes_per_row(piece))
-        table = pa.table(piece)
+        width = variable_bytes_per_row(batch)
+        limit = limit or chunk_rows(batch.schema, width)
+        table = pa.table(batch)
         while len(table):
             held.append(table.slice(0, limit - rows))
             table = table.slice(len(held[-1]))
-            rows, size = rows + len(held[-1]), size + held[-1].nbytes
+            rows, size = rows + len(held[-1]), size + int(width * len(held[-1]))
             if rows == limit or size > _MOST_GROUP_BYTES:
                 yield from as_row_groups(held)
                 held, rows, size = [], 0, 0
@@ -78,34 +111,35 @@ def _row_groups(pieces: Iterable[Rows]) -> Iterator[pa.Table]:
 class _Files(ExitStack):
     """Numbered files. A new one begins when the last is full, or the types change."""
 
-    def __init__(self, folder: Location) -> None:
+    def __init__(self, folder: Location, first_number: int) -> None:
         super().__init__()
-        self._folder = folder
-        self._count = self._room = 0
+        self.paths: list[str] = []
+        self._folder, self._first_number, self._room = folder, first_number, 0
         self._writer: pq.ParquetWriter = None
 
     def write(self, group: pa.Table) -> None:
-        if not self._room or not group.schema.equals(self._writer.schema):
-            self._begin(group.schema)
-        self._writer.write_table(group, row_group_size=max(len(group), 1))
+        try:
+            if not self._room or not group.schema.equals(self._writer.schema):
+                self._begin(group.schema)
+            self._writer.write_table(group, row_group_size=max(len(group), 1))
+        except pa.ArrowNotImplementedError as error:
+            raise SourceError(
+                f"The source has a type that Parquet cannot hold: {error}. "
+                "Cast that column in a query, exclude it, or upgrade pyarrow."
+            ) from None
         self._room -= 1
 
     def _begin(self, schema: pa.Schema) -> None:
         self.close()
-        file = self.enter_context((self._folder / f"part-{self._count:06}.parquet").create())
-        try:
-            writer = pq.ParquetWriter(
-                file,
-                schema,
-                use_dictionary=[f.name for f in schema if pa.types.is_dictionary(f.type)],
-                compression="none" if self._folder.is_local else "lz4",
-                write_statistics=False,
-                write_page_checksum=True,
-            )
-        except pa.ArrowNotImplementedError as error:
-            raise SourceError(
-                f"The source has a type that Parquet cannot hold: {error}. "
-                "Cast that column in a query, or exclude it."
-            ) from None
-        self._writer = self.enter_context(closing(writer))
-        self._count, self._room = self._count + 1, _GROUPS_PER_FILE
+        file = self._folder / f"part-{self._first_number + len(self.paths):06}.parquet"
+        writer = pq.ParquetWriter(
+            self.enter_context(file.create()),
+            schema,
+            use_dictionary=[field.name for field in schema if pa.types.is_dictionary(field.type)],
+            compression="none" if self._folder.is_local else "lz4",
+            # The null counts of text show how large its values are.
+            write_statistics=[field.name for field in schema if is_text(field.type)],
+            write_page_checksum=True,
+        )
+        self._writer, self._room = self.enter_context(closing(writer)), _GROUPS_PER_FILE
+        self.paths.append(file.path)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 Leaf = Callable[[pa.DataType], pa.DataType]
 
 
 def is_list(kind: pa.DataType) -> bool:
+    """Whether this is a type of lists, in any layout."""
     return bool(kind.num_fields == 1 and "list" in str(kind).partition("<")[0])
 
 
@@ -57,6 +59,51 @@ def conform(
             return held[column.name].cast(column.type)
         if (text := partition.get(column.name)) is None:
             return pa.nulls(len(batch), column.type)
-        return pa.repeat(pa.scalar(text).cast(column.type), len(batch))
+        kind = getattr(column.type, "storage_type", column.type)
+        value = pa.scalar(text.encode("latin-1") if "binary" in str(kind) else text).cast(kind)
+        return pa.repeat(value, len(batch)).cast(column.type)
 
     return pa.Table.from_arrays([values(column) for column in schema], schema=schema)
+
+
+def partition_text(value: pa.Scalar) -> str | None:
+    """A value as the text from which `conform` restores it."""
+    value = value.value if isinstance(value, pa.ExtensionScalar) and value.is_valid else value
+    if not value.is_valid:
+        return None
+    is_binary = "binary" in str(value.type)
+    return value.as_py().decode("latin-1") if is_binary else value.cast(pa.string()).as_py()
+
+
+def is_variable(kind: pa.DataType) -> bool:
+    """Whether values of this type differ in size, as text and lists do."""
+    if pa.types.is_fixed_size_list(kind):
+        return is_variable(kind.value_type)
+    return not (pa.types.is_primitive(kind) or pa.types.is_decimal(kind) or pa.types.is_null(kind))
+
+
+def variable_bytes_per_row(rows: pa.Table | pa.RecordBatch) -> float:
+    """The mean size of a row's text and nested values, with dictionaries decoded."""
+    total = 0
+    for column in pa.table(rows).columns:
+        for chunk in column.chunks if is_variable(column.type) else []:
+            total += sum(map(_decoded_bytes, leaf_values(chunk)))
+    return total / max(len(rows), 1)
+
+
+def _decoded_bytes(values: pa.Array) -> int:
+    if isinstance(values, pa.ExtensionArray):
+        return sum(map(_decoded_bytes, leaf_values(values.storage)))
+    if pa.types.is_dictionary(values.type) and is_text(values.type.value_type):
+        return pc.sum(byte_lengths(values.dictionary).take(values.indices)).as_py() or 0
+    return (pc.sum(byte_lengths(values)).as_py() or 0) if is_text(values.type) else 8 * len(values)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    """Whether this is a type of strings or bytes, in any layout."""
+    return str(kind).removeprefix("large_").removesuffix("_view") in ("string", "binary")
+
+
+def byte_lengths(text: pa.Array) -> pa.Array:
+    """The length of each string."""
+    return pc.binary_length(text.cast(pa.large_binary()) if "view" in str(text.type) else text)

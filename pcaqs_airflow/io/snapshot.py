@@ -1,19 +1,26 @@
-"""Pinned Parquet files as one table, cut into shards."""
+"""The rows of a source as they were when a run began, which any later task can read again."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 
-from pcaqs_airflow.io.parquet.files import FILES_FETCHED_TOGETHER, FileReader, SnapshotFile, Span
+from pcaqs_airflow.io.address import optional_import
+from pcaqs_airflow.io.files.column_mapping import ColumnMapping
+from pcaqs_airflow.io.files.data_file import Piece, digest
+from pcaqs_airflow.io.files.listing import FileSet
+from pcaqs_airflow.io.files.piece_reader import FILES_FETCHED_TOGETHER, PieceReader, pooled
 from pcaqs_airflow.io.table import Chunk, even_sizes, regroup
 from pcaqs_airflow.storage import Connections, Location, locate
 
-Piece = SnapshotFile
+__all__ = ["Piece", "Snapshot", "SnapshotTable", "hidden_path", "open_snapshot"]
+
+_HIDDEN = "/(hidden) "
 
 
 @dataclass(frozen=True)
@@ -22,19 +29,26 @@ class Snapshot:
 
     Attributes:
         root: The URI of a folder in the store that holds the files.
+        files: The pieces, with those that have no row, so that a refresh need not read them.
         version: The source's version in words, for the report.
+        stored_columns: The names of all the columns inside the files.
+        catalog: The URI of the Iceberg table whose catalog grants access to the files.
         extracted: The files are the run's own copy of the source.
-        int96_unit: The unit in which Spark's legacy timestamps are read exactly.
+        watermark: The largest value of a database table's watermark column.
+        reading: How text files were read, so that a refresh reads new files alike.
     """
 
     root: str
-    files: list[SnapshotFile]
+    files: list[Piece]
     serialized_schema: bytes
     chunk_rows: int
     version: str
+    stored_columns: list[str] = field(default_factory=list)
+    mapping: ColumnMapping | None = None
+    catalog: str | None = None
     extracted: bool = False
-    int96_unit: str = "ns"
     watermark: str | None = None
+    reading: str | None = None
 
     @property
     def schema(self) -> pa.Schema:
@@ -44,21 +58,43 @@ class Snapshot:
     @property
     def pieces(self) -> list[Piece]:
         """The pieces that have rows, in table order."""
-        return [file for file in self.files if file.rows]
+        return [piece for piece in self.files if piece.groups]
 
 
-def open_snapshot(snapshot: Snapshot, connections: Connections) -> SnapshotTable:
-    """Open a stored snapshot again, with credentials from `connections`."""
-    return SnapshotTable(snapshot, locate(snapshot.root, connections))
+def hidden_path(path: str) -> str:
+    """A stand-in for a path whose folders show values of an excluded column."""
+    folder, is_partitioned, _ = path.partition("=")
+    return folder.rpartition("/")[0] + _HIDDEN + digest(path) if is_partitioned else path
+
+
+def open_snapshot(
+    snapshot: Snapshot, connections: Connections, source: str | None = None
+) -> SnapshotTable:
+    """Open a stored snapshot again. `source` is needed only if an Iceberg URI holds keys."""
+    if snapshot.catalog:
+        with optional_import("Reading Iceberg"):
+            from pcaqs_airflow.io.iceberg.reader import reopen_store
+        root = reopen_store(snapshot.catalog, source, connections)
+    else:
+        root = locate(snapshot.root, connections)
+    folders = {
+        piece.path.partition(_HIDDEN)[0] for piece in snapshot.files if _HIDDEN in piece.path
+    }
+    paths = {hidden_path(path): path for f in folders for path in FileSet(root.at(f)).everything()}
+    return SnapshotTable(snapshot, root, paths)
 
 
 @dataclass(frozen=True)
 class SnapshotTable:
+    """A snapshot with access to its store. `paths` has the true path behind each hidden one."""
+
     snapshot: Snapshot
     root: Location
+    paths: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def schema(self) -> pa.Schema:
+        """The columns that the job publishes."""
         return self.snapshot.schema
 
     @property
@@ -69,50 +105,51 @@ class SnapshotTable:
     def subset(self, ids: Iterable[str]) -> SnapshotTable:
         """A table of only the pieces `ids`, in table order and with the same schema."""
         wanted = set(ids)
-        files = [file for file in self.snapshot.files if file.id in wanted]
+        files = [piece for piece in self.snapshot.files if piece.id in wanted]
         return replace(self, snapshot=replace(self.snapshot, files=files))
+
+    def describe_row(self, position: int) -> str:
+        """Where the row at `position` lies in the source, with rejected and deleted rows counted."""
+        left = position
+        for piece in [] if self.snapshot.extracted else self.pieces:
+            for group in piece.groups:
+                if left < group.rows:
+                    row = group.start + int(np.flatnonzero(group.mask())[left]) + 1
+                    return f"row {row:,} of {self.root.at(piece.path)}"
+                left -= group.rows
+        return f"row {position + 1:,} of the rows that were read"
 
     @cached_property
     def chunk_sizes(self) -> Sequence[int]:
+        """The number of rows in each chunk."""
         return [size for shard in self.shards() for size in shard.sizes]
 
-    def shards(self, columns: Sequence[str] | None = None) -> Sequence[ParquetShard]:
-        schema = self.schema
+    def shards(self, columns: Sequence[str] | None = None) -> Sequence[FileShard]:
+        """All the chunks, in order, for an engine to map over."""
+        schema, target = self.schema, self.snapshot.chunk_rows
         if columns is not None:
             schema = pa.schema([schema.field(name) for name in columns], schema.metadata)
+        stored = set(self.snapshot.stored_columns).intersection(self.schema.names)
+        reads_most = 2 * len(stored.intersection(schema.names)) > len(stored)
+        reader = PieceReader(self.root, schema, self.snapshot.mapping, whole_files=reads_most)
+        pieces = [
+            replace(p, path=self.paths[p.path]) if p.path in self.paths else p for p in self.pieces
+        ]
         shards, index, start = [], 0, 0
-        reader = FileReader(self.root, self.snapshot.extracted, self.snapshot.int96_unit)
-        for spans, rows in _pool(self.snapshot.files, self.snapshot.chunk_rows):
-            sizes = even_sizes(rows, self.snapshot.chunk_rows)
-            shards.append(ParquetShard(reader, spans, schema, sizes, index, start))
-            index, start = index + len(sizes), start + rows
+        for pool in pooled(pieces, target):
+            sizes = even_sizes(sum(piece.rows for piece in pool), target)
+            shards.append(FileShard(reader, pool, target, sizes, index, start))
+            index, start = index + len(sizes), start + sum(sizes)
         return shards
 
 
-def _pool(files: Sequence[SnapshotFile], target: int) -> list[tuple[list[Span], int]]:
-    """Gather consecutive row groups into shards of about `target` rows or one large group."""
-    pools: list[tuple[list[Span], int]] = []
-    spans: list[Span] = []
-    held = 0
-    for file in files:
-        for group, rows in enumerate(file.row_groups):
-            if not rows:
-                continue
-            if held >= target / 2 and held + rows > target:
-                pools.append((spans, held))
-                spans, held = [], 0
-            if not spans or spans[-1][0] is not file:
-                spans.append((file, []))
-            spans[-1][1].append(group)
-            held += rows
-    return [*pools, (spans, held)] if held else pools
-
-
 @dataclass(frozen=True)
-class ParquetShard:
-    reader: FileReader
-    spans: list[Span]
-    schema: pa.Schema
+class FileShard:
+    """Consecutive chunks that one worker reads in order."""
+
+    reader: PieceReader
+    pieces: list[Piece]
+    batch_rows: int
     sizes: list[int]
     first_index: int
     start: int
@@ -121,12 +158,13 @@ class ParquetShard:
         return len(self.sizes)
 
     def __iter__(self) -> Iterator[Chunk]:
-        if any(file.carried for file, _ in self.spans):
+        if any(piece.carried for piece in self.pieces):
             raise ValueError("A carried piece cannot be read. Take a snapshot without `previous`.")
-        pieces = self.reader.read(self.spans, self.schema, self.sizes[0])
+        # Where no row is skipped, each batch is then exactly one chunk.
+        tables = self.reader.read(self.pieces, self.sizes[0] if len(self) > 1 else self.batch_rows)
         start = self.start
-        for index, data in enumerate(regroup(pieces, self.sizes), start=self.first_index):
-            # Kernels pay for each piece of a column, and tiny files give thousands.
+        for index, data in enumerate(regroup(tables, self.sizes), start=self.first_index):
+            # Kernels pay for each part of a column, and tiny files give thousands.
             if data.num_columns and data.column(0).num_chunks > FILES_FETCHED_TOGETHER:
                 with suppress(pa.ArrowInvalid):  # The files' categories overflow a narrow index.
                     data = data.combine_chunks()

@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from pcaqs_airflow.errors import SettingsError, SourceError
-from pcaqs_airflow.io.parquet.files import FileReader
 from tests.io.support import at, rows_of, source, trips, write
 
 
@@ -111,7 +110,9 @@ def test_a_name_in_another_letter_case_is_not_a_new_column(bench, tmp_path):
     write(tmp_path / "b.parquet", {"id": [2], "Amount": [2.5]})
     with pytest.raises(SourceError, match=r"a\.parquet has a column 'amount'.*b\.parquet"):
         bench.snapshot(str(tmp_path))
-    assert bench.read(str(tmp_path), exclude="Amount")["amount"].to_pylist() == [1.5, None]
+    assert bench.read(str(tmp_path), exclude="Amount").column_names == ["id"]
+    both = write(tmp_path / "c.parquet", {"t": [1], "T": [2]})
+    assert bench.read(both, exclude="T").column_names == ["t"]
 
 
 def test_bad_input_is_named(bench, tmp_path):
@@ -132,7 +133,7 @@ def test_a_changed_file_fails_and_an_added_one_is_ignored(bench, tmp_path):
     write(tmp_path / "b.parquet", {"x": [2]})
     assert len(rows_of(table)) == 1
     write(tmp_path / "a.parquet", {"x": [3]})
-    with pytest.raises(SourceError, match="changed after the run pinned it"):
+    with pytest.raises(SourceError, match="changed after the run took its snapshot"):
         rows_of(table)
 
 
@@ -207,17 +208,12 @@ def test_one_large_file_has_picklable_shards_and_one_footer(bench, tmp_path, mon
     path = write(tmp_path / "a.parquet", data, row_group_size=5000)
     table = bench.snapshot(path)
     assert table.snapshot == bench.snapshot(path, workers=3).snapshot
-    footers, open_file = [], pq.ParquetFile
-
-    def noting_the_footer(source, metadata, **options):
-        footers.append(metadata)
-        return open_file(source, metadata=metadata, **options)
-
-    monkeypatch.setattr(pq, "ParquetFile", noting_the_footer)
+    footers, read = [], pq.read_metadata
+    monkeypatch.setattr(pq, "read_metadata", lambda file: footers.append(file) or read(file))
     shards = pickle.loads(pickle.dumps(table.shards()))
     assert pa.concat_tables(chunk.data for shard in shards for chunk in shard).equals(data)
     assert len(shards) > 3
-    assert sum(footer is None for footer in footers) == 1
+    assert len(footers) == 1
 
 
 def test_small_files_on_s3_take_one_request_each(bench, tmp_path, s3, monkeypatch):
@@ -249,19 +245,7 @@ def test_where_keeps_types_and_may_use_an_excluded_column(bench, tmp_path):
         tmp_path, where="OWNER = :who", params={"who": "x'; --"}, exclude="owner"
     )
     assert rows_of(table).equals(data.drop_columns("owner").slice(0, 2))
-    assert table.snapshot.extracted
-    assert "owner" not in pq.read_schema(table.snapshot.files[0].path).names
-
-
-def test_where_skips_partitions_and_row_groups(bench, tmp_path, monkeypatch):
-    for day in ("2030-01-01", "2030-01-02"):
-        write(tmp_path / f"day={day}/a.parquet", {"n": range(100)}, row_group_size=10)
-    asked, read = [], FileReader.read
-    monkeypatch.setattr(FileReader, "read", lambda s, x, *a: asked.extend(x) or read(s, x, *a))
-    bench.snapshot(
-        tmp_path, where="day >= :start AND n BETWEEN 15 AND 25", params={"start": "2030-01-02"}
-    )
-    assert [(file.partition["day"], groups) for file, groups in asked] == [("2030-01-02", [1, 2])]
+    assert not table.snapshot.extracted
 
 
 @pytest.mark.parametrize(

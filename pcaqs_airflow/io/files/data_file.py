@@ -1,10 +1,14 @@
-"""A file of a source, as it was when the run began."""
+"""A file of a source, as it was when the run began, and the rows of it that a job reads."""
 
 from __future__ import annotations
 
 import hashlib
+import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.storage import Location, version_of
@@ -18,12 +22,15 @@ class DataFile:
         version: The store's mark of the content. It is empty for a file of a Delta or Iceberg
             table, which never changes.
         partition: Values of the columns that are stored outside the file, as text.
+        deletes: A text that changes whenever the table deletes rows of this file.
     """
 
     path: str
     size: int
     version: str
     partition: dict[str, str | None] = field(default_factory=dict)
+    format: str = "parquet"
+    deletes: str = ""
 
     def check_unchanged(self, root: Location) -> None:
         """Raise SourceError if the store no longer holds this version."""
@@ -35,6 +42,81 @@ class DataFile:
             f"{location} {'changed' if info else 'was removed'} after the run took its snapshot. "
             "Clear the first task (fit_pca) and those after it, or run the job again."
         )
+
+
+@dataclass(frozen=True)
+class RowGroup:
+    """A part of a file that can be read alone: a row group, an ORC stripe or a record batch.
+
+    Attributes:
+        start: The position of its first row in the file.
+        stored: How many rows the file holds in it.
+        rows: How many of them are not deleted and match `where`.
+        packed_mask: Which rows those are, as compressed bits. None if they are all or none.
+    """
+
+    index: int
+    start: int
+    stored: int
+    rows: int
+    packed_mask: bytes | None = None
+
+    def mask(self) -> NDArray[np.bool_]:
+        """Whether each stored row is kept."""
+        if self.packed_mask is None:
+            return np.full(self.stored, self.rows > 0)
+        bits = np.frombuffer(zlib.decompress(self.packed_mask), np.uint8)
+        return np.unpackbits(bits, count=self.stored).view(bool)
+
+    def narrowed(self, keep: NDArray[np.bool_]) -> RowGroup:
+        """This group with fewer rows. `keep` has a value for each row that is kept now."""
+        mask = self.mask()
+        mask[np.flatnonzero(mask)] = keep
+        rows = int(np.count_nonzero(keep))
+        packed = zlib.compress(np.packbits(mask).tobytes(), 1) if 0 < rows < self.stored else None
+        return replace(self, rows=rows, packed_mask=packed)
+
+
+@dataclass(frozen=True)
+class RangeIndex:
+    """A pandas index that only counts the rows, which a Parquet file holds in its footer alone."""
+
+    name: str
+    start: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Piece(DataFile):
+    """The rows that a job reads from one file.
+
+    Attributes:
+        id: The same in every snapshot in which the piece has the same rows.
+        origin: A digest of all that decides those rows, and is known without reading the file.
+        carried: The piece lies in the extract of an earlier run, so it cannot be read.
+        footer_bytes: The length of a Parquet file's footer.
+        int96_unit: The unit in which the file's INT96 timestamps are exact.
+    """
+
+    groups: list[RowGroup] = field(default_factory=list)
+    id: str = ""
+    origin: str = ""
+    carried: bool = False
+    footer_bytes: int = 0
+    int96_unit: str = "us"
+    range_index: RangeIndex | None = None
+
+    @classmethod
+    def of(cls, file: DataFile, group_rows: Sequence[int]) -> Piece:
+        """The whole of a file whose row groups have these sizes."""
+        starts = np.cumsum([0, *group_rows]).tolist()
+        groups = [RowGroup(i, starts[i], rows, rows) for i, rows in enumerate(group_rows) if rows]
+        return cls(**vars(file), groups=groups)
+
+    @property
+    def rows(self) -> int:
+        """The number of rows, after deletes and `where`."""
+        return sum(group.rows for group in self.groups)
 
 
 def digest(*values: object) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,25 +11,15 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from pcaqs_airflow.errors import SettingsError, SourceError
+from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.io.files.data_file import DataFile
 from pcaqs_airflow.io.files.partitions import partition_of
-from pcaqs_airflow.io.files.table_formats import refuse_table_formats
+from pcaqs_airflow.io.files.table_formats import committed_files
 from pcaqs_airflow.storage import Location, version_of
-
-log = logging.getLogger(__name__)
 
 Files = Mapping[str, Mapping[str, Any]]
 """What the store says of each path."""
 
-_SUFFIXES = {
-    "parquet": (".parquet", ".parq", ".pq"),
-    "csv": (".csv", ".tsv", ".psv", ".tab"),
-    "json": (".jsonl", ".ndjson", ".json"),
-}
-_FORMAT_OF_SUFFIX = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes}
-_PROBABLY_CSV = (".txt", ".data", ".dat")
-_COMPRESSED = re.compile(r"\.(gz|zst)$")
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -54,20 +43,26 @@ class FileSet:
         return "/".join([str(self.base), *self.pattern])
 
     def files(self) -> Files:
-        """The data files, in order of path."""
-        with self.base.faults_sorted("list"):
-            found = dict(self._walk(self.base.path)) if self.base.is_local else self._remote()
-        files = {
-            path: info
-            for path, info in sorted(found.items())
+        """The data files that their writer has committed, in order of path."""
+        found = self.everything()
+        paths = [
+            path
+            for path in found
             if not path.endswith(("/", "_$folder$"))
             and not any(map(self._is_hidden, self._names(path)))
             and _matches(self.pattern, self._names(path))
-        }
-        if not files:
-            raise SourceError(f"There is no data file at {self}. Check the path.")
-        refuse_table_formats(self.base, files, found)
-        return files
+        ]
+        if not (committed := paths and committed_files(self.base, paths, found)):
+            raise SourceError(f"There is no data file at {self}. Check the path, and its writer.")
+        return {path: found[path] for path in sorted(committed)}
+
+    def everything(self) -> Files:
+        """The files below `base` that may match, and the marks that writers leave beside them."""
+        try:
+            with self.base.faults_sorted("list"):
+                return dict(self._walk(self.base.path)) if self.base.is_local else self.base.files()
+        except FileNotFoundError:  # There is no such bucket.
+            return {}
 
     def covers(self, place: Location) -> bool:
         """Whether a file written at or below `place` would join or replace these files."""
@@ -96,12 +91,6 @@ class FileSet:
         hidden = name.startswith(".") or (name.startswith("_") and "=" not in name)
         return hidden and not any(p[0] == name[0] and fnmatchcase(name, p) for p in self.pattern)
 
-    def _remote(self) -> Files:
-        try:
-            return self.base.files()
-        except FileNotFoundError:  # No such bucket
-            return {}
-
     def _walk(
         self, path: str, links: bool = False, above: tuple[int, ...] = ()
     ) -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -120,14 +109,15 @@ class FileSet:
             for name in os.listdir(path):  # noqa: PTH208 (names, not paths)
                 child = f"{path.rstrip('/')}/{name}"
                 wanted = _matches(self.pattern, self._names(child), or_below=True)
-                if wanted and not self._is_hidden(name):
+                is_mark = name.startswith(("_started_", "_committed_"))
+                if is_mark or (wanted and not self._is_hidden(name)):
                     yield from self._walk(child, links, (*above, info["ino"]))
 
 
-def listed(root: Location, files: Files) -> list[DataFile]:
+def listed(root: Location, files: Files, form: str = "parquet") -> list[DataFile]:
     """The files with their versions, and the partition values that their folders name."""
     return [
-        DataFile(path, info["size"], version_of(info), partition_of(root, path))
+        DataFile(path, info["size"], version_of(info), partition_of(root, path), form)
         for path, info in files.items()
     ]
 
@@ -148,27 +138,3 @@ def _matches(pattern: Sequence[str], names: Sequence[str], or_below: bool = Fals
     if not names:
         return or_below
     return fnmatchcase(names[0], pattern[0]) and _matches(pattern[1:], names[1:], or_below)
-
-
-def split_by_format(files: Files, named: object, where: FileSet) -> tuple[str, Files]:
-    """The files' one format, and those files without the notes and logs that lie beside them."""
-    if named is not None and named not in _SUFFIXES:
-        raise SettingsError(f"read_options has format={named!r}. Use: {', '.join(_SUFFIXES)}.")
-    suffixes = {path: Path(_COMPRESSED.sub("", path.lower())).suffix for path in files}
-    examples = {
-        _FORMAT_OF_SUFFIX[s]: path for path, s in suffixes.items() if s in _FORMAT_OF_SUFFIX
-    }
-    if len(examples) > 1 and not named:
-        raise SourceError(
-            f"{where} mixes formats: {' and '.join(examples.values())}. "
-            "Choose one with a glob, such as *.parquet."
-        )
-    guess = "csv" if set(suffixes.values()) <= set(_PROBABLY_CSV) else "parquet"
-    chosen = str(named or next(iter(examples), guess))
-    if chosen not in examples:
-        return chosen, files
-    # Hive and Athena write data files with no suffix.
-    kept = {path: files[path] for path, s in suffixes.items() if s in ("", *_SUFFIXES[chosen])}
-    if others := [path for path in files if path not in kept]:
-        log.warning("Ignoring %d files that are not %s, such as %s", len(others), chosen, others[0])
-    return chosen, kept

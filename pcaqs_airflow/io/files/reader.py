@@ -4,36 +4,52 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config import SourceConfig
 from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.io.address import check_option_names, optional_import
-from pcaqs_airflow.io.files.listing import FileSet, split_by_format
-from pcaqs_airflow.io.parquet.footers import snapshot_files
+from pcaqs_airflow.io.files.data_file import describe
+from pcaqs_airflow.io.files.formats import split_by_format
+from pcaqs_airflow.io.files.listing import Files, FileSet, listed
+from pcaqs_airflow.io.files.opening import FORMAT_NAMES
+from pcaqs_airflow.io.files.partitions import partition_fields
+from pcaqs_airflow.io.files.planning import TableFiles, take_snapshot
 from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable
 from pcaqs_airflow.storage import Location
 
 
 @dataclass(frozen=True)
 class FileSource:
+    """Parquet, ORC and Arrow files are read in place. Text files are copied."""
+
     files: FileSet
-    settings: Settings
+    config: SourceConfig
 
     def covers(self, place: object) -> bool:
+        """Whether a file written at `place` would join or replace these files."""
         return isinstance(place, Location) and self.files.covers(place)
 
     def snapshot(
         self, folder: Location, engine: Engine, previous: Snapshot | None = None
     ) -> SnapshotTable:
-        options = dict(self.settings.read_options or {})
+        """Fix the files and their versions."""
+        options, root = dict(self.config.read_options or {}), self.files.base
         form, files = split_by_format(self.files.files(), options.pop("format", None), self.files)
-        root = self.files.base
-        if form != "parquet":
+        if form not in FORMAT_NAMES:
             with optional_import(f"Reading {form.upper()}"):
                 from pcaqs_airflow.io.text.extraction import extract_text
-            return extract_text(root, files, form, options, self.settings, folder, engine)
-        check_option_names("For Parquet, read_options", options, ["format"])
-        if self.settings.where:
-            with optional_import("Filtering files with where"):
-                from pcaqs_airflow.io.parquet.filtered import extract_matching
-            return extract_matching(root, files, self.settings, folder, engine)
-        return snapshot_files(root, files, self.settings, engine)
+            return extract_text(root, files, form, options, self.config, folder, engine)
+        check_option_names(f"For {FORMAT_NAMES[form]}, read_options", options, ["format"])
+        return take_snapshot(_table_files(root, files, form), self.config, engine, previous)
+
+
+def parquet_table(folder: Location, files: Files, engine: Engine) -> SnapshotTable:
+    """All the rows and columns of some Parquet files in `folder`."""
+    return take_snapshot(_table_files(folder, files, "parquet"), SourceConfig(), engine)
+
+
+def _table_files(root: Location, files: Files, form: str) -> TableFiles:
+    found = listed(root, files, form)
+    partitions = partition_fields(file.partition for file in found)
+    return TableFiles(
+        root, found, describe(found), partitions, [field.name for field in partitions]
+    )

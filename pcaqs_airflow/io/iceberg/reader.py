@@ -1,45 +1,71 @@
-"""One snapshot of an Iceberg table."""
+"""One snapshot of an Iceberg table. PyIceberg plans the scan, and its files are read in place."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from fsspec.implementations.arrow import ArrowFSWrapper
+from fsspec.implementations.local import LocalFileSystem
+from numpy.typing import NDArray
 from pyiceberg import expressions
-from pyiceberg.io.pyarrow import ArrowScan, schema_to_pyarrow
-from pyiceberg.table import DataScan
+from pyiceberg.io.pyarrow import PyArrowFileIO, _read_deletes, schema_to_pyarrow
+from pyiceberg.schema import Schema, index_by_id
+from pyiceberg.table import FileScanTask, Table
+from pyiceberg.transforms import IdentityTransform
 
-from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config import HIDDEN, SourceConfig
 from pcaqs_airflow.engines import Engine
-from pcaqs_airflow.errors import SourceError
+from pcaqs_airflow.errors import SettingsError, SourceError
 from pcaqs_airflow.io.address import Address
-from pcaqs_airflow.io.filters.bounds import Bound
-from pcaqs_airflow.io.filters.scan import Scan
+from pcaqs_airflow.io.files.column_mapping import ColumnMapping
+from pcaqs_airflow.io.files.data_file import DataFile, digest
+from pcaqs_airflow.io.files.planning import TableFiles, table_bounds, take_snapshot
 from pcaqs_airflow.io.iceberg.connection import IcebergTable
-from pcaqs_airflow.io.parquet.files import conform
-from pcaqs_airflow.io.retyping import usual_field
+from pcaqs_airflow.io.retyping import partition_text, usual_field
 from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable
 from pcaqs_airflow.storage import Connections, Location
 
 _COMPARISONS: dict[str, Any] = {
     "in": expressions.In,
+    ">": expressions.GreaterThan,
     ">=": expressions.GreaterThanOrEqual,
+    "<": expressions.LessThan,
     "<=": expressions.LessThanOrEqual,
 }
 
 
-def open_source(address: Address, settings: Settings, connections: Connections) -> IcebergSource:
-    return IcebergSource(IcebergTable(address, connections), settings)
+def open_source(address: Address, config: SourceConfig, connections: Connections) -> IcebergSource:
+    """The source that an `iceberg://` URI names."""
+    return IcebergSource(IcebergTable(address, connections), config)
+
+
+def reopen_store(stored: str, given: str | None, connections: Connections) -> Location:
+    """Ask the catalog for access to a table's files again, since keys are never stored."""
+    uri = given if given and HIDDEN in stored else stored
+    if HIDDEN in uri:
+        raise SettingsError(
+            "source holds a secret, which is never stored with a run. "
+            "Give source to this task too, or name an Airflow connection in it."
+        )
+    address = Address.parse(uri)
+    assert address is not None
+    return _store(_load(IcebergTable(address, connections)))
 
 
 @dataclass(frozen=True)
 class IcebergSource:
+    """An Iceberg table, at the snapshot that its URI names or else the current one."""
+
     table: IcebergTable
-    settings: Settings
+    config: SourceConfig
 
     def covers(self, place: object) -> bool:
+        """Whether `place` is this table, or lies in its folder."""
         with self.table.catalog(SourceError, "read") as catalog:
             table = self.table.load(catalog)
         if table and isinstance(place, IcebergTable):
@@ -53,33 +79,126 @@ class IcebergSource:
     def snapshot(
         self, folder: Location, engine: Engine, previous: Snapshot | None = None
     ) -> SnapshotTable:
-        with self.table.catalog(SourceError, "read") as catalog:
-            table = self.table.load(catalog)
-            if table is None:
-                raise SourceError(f"There is no table {self.table}. Check its name and catalog.")
-            rows = table.scan(snapshot_id=self.table.address.whole_number("snapshot"))
-            whole = schema_to_pyarrow(rows.projection(), include_field_ids=False)
-            scan = Scan(whole.names, self.settings)
-            schema = pa.schema([usual_field(whole.field(name)) for name in scan.names])
-            rows = rows.select(*scan.names)
-            for bound in scan.bounds(schema):
+        """Fix the table's snapshot, its files and their deleted rows."""
+        table = _load(self.table)
+        with self.table.catalog(SourceError, "read"):
+            scan = table.scan(snapshot_id=self.table.address.whole_number("snapshot"))
+            columns = scan.projection()
+            schema = pa.schema(
+                map(usual_field, schema_to_pyarrow(columns, include_field_ids=False))
+            )
+            for bound in table_bounds(self.config, schema):
                 # PyIceberg finds a filter's column in today's schema, even for an old snapshot.
-                column = rows.projection().find_field(bound.column)
-                if column in table.schema().fields:
-                    rows = rows.filter(_condition(bound))
-            snapshot = rows.snapshot()
-            version = f"Iceberg snapshot {snapshot.snapshot_id if snapshot else 'none'}"
-            pieces = (conform(batch, schema, {}) for batch in _batches(rows))
-            return scan.extract(pieces, schema, folder, engine, version)
+                if columns.find_field(bound.column) in table.schema().fields:
+                    operand = bound.values if bound.operator == "in" else bound.values[0]
+                    scan = scan.filter(_COMPARISONS[bound.operator](bound.column, operand))
+            # The plan has the newest files first.
+            tasks = {_path(task.file.file_path): task for task in list(scan.plan_files())[::-1]}
+            root, current = _store(table), scan.snapshot()
+        read_deletes = lru_cache(maxsize=16)(lambda file: _read_deletes(table.io, file))
+
+        def deleted_rows(file: DataFile) -> NDArray[np.integer]:
+            task = tasks[file.path]
+            with self.table.catalog(SourceError, "read"):
+                found = [
+                    read_deletes(deletes).get(task.file.file_path, [])
+                    for deletes in task.delete_files
+                ]
+            return np.concatenate([np.asarray(positions, np.int64) for positions in found])
+
+        sources = {field.source_id for spec in table.specs().values() for field in spec.fields}
+        found = TableFiles(
+            root,
+            [_data_file(task, table, columns, schema) for task in tasks.values()],
+            f"Iceberg snapshot {current.snapshot_id if current else 'none'}",
+            in_paths=[
+                (columns.find_column_name(number) or "").partition(".")[0] for number in sources
+            ],
+            schema=schema,
+            lost=_nested_defaults(columns),
+            mapping=_mapping(table, columns),
+            deleted_rows=deleted_rows,
+        )
+        taken = take_snapshot(found, self.config, engine, previous)
+        catalog = None if root.is_local else str(self.table)
+        return replace(taken, snapshot=replace(taken.snapshot, catalog=catalog))
 
 
-def _batches(rows: DataScan) -> Iterator[pa.RecordBatch]:
-    """File by file. PyIceberg's own reader loads every file at once."""
-    reader = ArrowScan(rows.table_metadata, rows.io, rows.projection(), expressions.AlwaysTrue())
-    for task in rows.plan_files():
-        yield from reader.to_record_batches([task])
+def _load(named: IcebergTable) -> Table:
+    with named.catalog(SourceError, "read") as catalog:
+        table = named.load(catalog)
+    if table is None:
+        raise SourceError(f"There is no table {named}. Check its name and catalog.")
+    return table
 
 
-def _condition(bound: Bound) -> expressions.BooleanExpression:
-    operand = bound.values if bound.operator == "in" else bound.values[0]
-    return _COMPARISONS[bound.operator](bound.column, operand)
+def _path(uri: str) -> str:
+    """Iceberg's paths are not escaped, so no URI parser may touch them."""
+    if uri.startswith("file:"):
+        return "/" + uri.removeprefix("file:").lstrip("/")
+    scheme, separator, rest = uri.partition("://")
+    if scheme in ("hdfs", "viewfs"):
+        return "/" + rest.partition("/")[2]
+    host, slash, key = rest.partition("/")
+    return host.partition("@")[0] + slash + key if separator else uri
+
+
+def _store(table: Table) -> Location:
+    """The table's folder, through the file system and the keys that PyIceberg chose for it."""
+    scheme, separator, rest = table.location().partition("://")
+    path, host = _path(table.location()), rest.partition("/")[0]
+    if scheme == "file" or not separator:
+        return Location(LocalFileSystem(), path)
+    if isinstance(table.io, PyArrowFileIO):
+        store = ArrowFSWrapper(table.io.fs_by_scheme(scheme, host), skip_instance_cache=True)
+        return Location(store, path, scheme)
+    return Location(table.io.new_input(table.location())._fs, path, scheme)  # type: ignore[attr-defined]
+
+
+def _data_file(task: FileScanTask, table: Table, columns: Schema, schema: pa.Schema) -> DataFile:
+    """A column that the file lacks has its partition's value, or else its default."""
+    file = task.file
+    form = file.file_format.name.lower()
+    if form not in ("parquet", "orc"):
+        raise SourceError(f"{table.location()} has data files in {form}. Rewrite them as Parquet.")
+    values = {field.field_id: field.initial_default for field in columns.fields}
+    for index, field in enumerate(table.specs()[file.spec_id].fields):
+        if isinstance(field.transform, IdentityTransform):
+            values[field.source_id] = file.partition[index]
+    partition = {
+        field.name: partition_text(
+            pa.scalar(
+                getattr(value, "bytes", value), getattr(field.type, "storage_type", field.type)
+            )
+        )
+        for field, column in zip(schema, columns.fields, strict=True)
+        if (value := values[column.field_id]) is not None
+    }
+    deletes = (
+        digest(sorted(held.file_path for held in task.delete_files)) if task.delete_files else ""
+    )
+    return DataFile(_path(file.file_path), file.file_size_in_bytes, "", partition, form, deletes)
+
+
+def _nested_defaults(columns: Schema) -> dict[str, str]:
+    return {
+        column.name: "of a struct with default values"
+        for column in columns.fields
+        if any(f.initial_default is not None for f in index_by_id(column.field_type).values())
+    }
+
+
+def _mapping(table: Table, columns: Schema) -> ColumnMapping:
+    """Files that were added to the table as they were have no ids. Its name mapping gives them."""
+    mapping = ColumnMapping({str(n): field.name for n, field in index_by_id(columns).items()}, {})
+
+    def add(fields: Iterable[Any], parent: str, is_struct: bool) -> None:
+        for field in (field for field in fields if str(field.field_id) in mapping.by_id):
+            for name in field.names:
+                path = mapping.path(parent, name) if is_struct else parent
+                if is_struct:
+                    mapping.by_path[path] = mapping.by_id[str(field.field_id)]
+                add(field.fields, path, columns.find_type(field.field_id).is_struct)
+
+    add(table.name_mapping() or [], "", is_struct=True)
+    return mapping

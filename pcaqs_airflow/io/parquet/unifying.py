@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import pyarrow as pa
 
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.io.declared import without_declared_type
-from pcaqs_airflow.io.sink import MARKER_KEY
-
-# Readers trust these copies of the schema over the columns that a file really has.
-_SCHEMA_COPIES = (b"org.apache.spark.sql.parquet.row.metadata", b"parquet.avro.schema")
-_PANDAS = b"pandas"
+from pcaqs_airflow.io.parquet.metadata import geometries
 
 
 def check_related(columns: Mapping[str, Sequence[str]], wanted: Sequence[str]) -> None:
@@ -33,7 +28,7 @@ def check_related(columns: Mapping[str, Sequence[str]], wanted: Sequence[str]) -
             if one and two:
                 raise SourceError(
                     f"{one[0]} has a column {other!r}, and {two[0]} has {name!r}. They would "
-                    "become two half-empty columns. Spell them alike, or exclude one."
+                    "become two half-empty columns. Spell them alike, or exclude them."
                 )
 
 
@@ -118,25 +113,14 @@ def _family(kind: pa.DataType) -> str:
     return str(kind).removeprefix("large_").removesuffix("_view")
 
 
-def with_metadata(fields: Sequence[pa.Field], written: pa.Schema, reshaped: bool) -> pa.Schema:
-    """A schema with those of a file's notes that stay true. `reshaped`: a column will be added."""
-    metadata = dict(written.metadata or {})
-    metadata.pop(MARKER_KEY.encode(), None)
-    schema = pa.schema(fields)
-    if reshaped or not schema.equals(written):
-        metadata = {key: value for key, value in metadata.items() if key not in _SCHEMA_COPIES}
-        intact = {field.name for field in written} & set(schema.names)
-        intact = {name for name in intact if schema.field(name).type == written.field(name).type}
-        if notes := _pandas_notes(metadata.pop(_PANDAS, b""), intact):
-            metadata[_PANDAS] = notes
-    return schema.with_metadata(metadata) if metadata else schema
-
-
-def _pandas_notes(text: bytes, names: set[str]) -> bytes | None:
-    try:
-        notes = json.loads(text)
-        notes["columns"] = [entry for entry in notes["columns"] if entry["field_name"] in names]
-        notes["index_columns"] = [name for name in notes["index_columns"] if str(name) in names]
-    except (ValueError, KeyError, TypeError):
-        return None
-    return json.dumps(notes).encode()
+def check_geometries(schemas: Mapping[str, pa.Schema], names: Collection[str]) -> None:
+    """Refuse GeoParquet files whose coordinates mean different things, since one footer remains."""
+    seen: dict[str, tuple[str, object]] = {}
+    for path, schema in schemas.items():
+        for name, notes in geometries(schema).items():
+            meaning = [notes.get(key, "") for key in ("encoding", "crs", "edges")]
+            if name in names and (first := seen.setdefault(name, (path, meaning)))[1] != meaning:
+                raise SourceError(
+                    f"Column {name!r} has another coordinate system or encoding in {path} than in "
+                    f"{first[0]}. Convert the files to one, or exclude it."
+                )

@@ -1,0 +1,154 @@
+"""What a snapshot learns about a file without reading its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pcaqs_airflow.config import SourceConfig
+from pcaqs_airflow.engines import Engine
+from pcaqs_airflow.io.files import arrow_formats
+from pcaqs_airflow.io.files.column_mapping import ColumnMapping
+from pcaqs_airflow.io.files.data_file import DataFile, Piece
+from pcaqs_airflow.io.files.opening import opened
+from pcaqs_airflow.io.files.piece_reader import FILES_FETCHED_TOGETHER
+from pcaqs_airflow.io.filters.bounds import Statistics
+from pcaqs_airflow.io.parquet import logical_types, metadata, text_width
+from pcaqs_airflow.io.parquet.calendar import julian_columns
+from pcaqs_airflow.io.parquet.files import read_footer
+from pcaqs_airflow.io.retyping import is_variable
+from pcaqs_airflow.storage import Location
+
+
+@dataclass(frozen=True)
+class Footer:
+    """One file, with the table's names for its columns.
+
+    Attributes:
+        lost: Each column whose type Arrow cannot keep, and that type.
+        statistics: Those of the columns that `where` reads, by row group and column.
+        text_bytes: The size of a row's text and nested values, as far as the footer shows it.
+    """
+
+    piece: Piece
+    schema: pa.Schema
+    lost: dict[str, str] = field(default_factory=dict)
+    statistics: dict[tuple[int, str], Statistics] = field(default_factory=dict)
+    text_bytes: float = 0
+    suspects: dict[str, list[text_width.Suspect]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class FooterReader:
+    """Reads footers. `compared` has the names that `where` mentions, in lower case."""
+
+    root: Location
+    config: SourceConfig
+    compared: frozenset[str]
+    mapping: ColumnMapping | None
+
+    def read(self, files: Sequence[DataFile], engine: Engine) -> list[Footer]:
+        """The footers of `files`. Those of one schema share it, so that memory stays small."""
+        step = FILES_FETCHED_TOGETHER
+        shards = [[files[first : first + step]] for first in range(0, len(files), step)]
+        footers: list[Footer] = []
+        distinct: dict[object, pa.Schema] = {}
+        for some in engine.map(self._read_together, shards, "Reading footers"):
+            for footer in some:
+                schema = footer.schema
+                notes = metadata.geometries(schema), metadata.copies_of(self.config.exclude, schema)
+                key = schema.remove_metadata().serialize().to_pybytes(), repr(notes)
+                footers.append(replace(footer, schema=distinct.setdefault(key, schema)))
+        return footers
+
+    def _read_together(self, files: Sequence[DataFile]) -> list[Footer]:
+        # Only Parquet's footers are small enough to hold many at once.
+        if self.root.is_local or files[0].format != "parquet":
+            return list(map(self._footer, files))
+        with ThreadPoolExecutor(len(files), "pcaqs-fetch") as pool:
+            return list(pool.map(self._footer, files))
+
+    def _footer(self, file: DataFile) -> Footer:
+        location = self.root.at(file.path)
+        if file.format != "parquet":
+            piece, schema = arrow_formats.inspect(location, file)
+            return Footer(piece, pa.schema(self._renamed(schema), schema.metadata))
+        footer, length = read_footer(location, file.size)
+        rows = [footer.row_group(index).num_rows for index in range(footer.num_row_groups)]
+        piece = replace(Piece.of(file, rows), footer_bytes=length)
+        with opened(location, "parquet", content=b"") as nothing:
+            parquet = pq.ParquetFile(nothing, metadata=footer, coerce_int96_timestamp_unit="us")
+            stored = parquet.schema_arrow
+            names = dict(zip(stored.names, (f.name for f in self._renamed(stored)), strict=True))
+            published = {own for own, name in names.items() if self._is_published(name)}
+            compared = {
+                own: name for own, name in names.items() if name.casefold() in self.compared
+            }
+            if not self.mapping:
+                unit = logical_types.int96_unit(location, piece, parquet, {*published, *compared})
+                piece = replace(piece, int96_unit=unit)
+                parquet = pq.ParquetFile(nothing, metadata=footer, coerce_int96_timestamp_unit=unit)
+            schema, lost = logical_types.restored(parquet)
+            schema = pa.schema(self._renamed(schema), schema.metadata)
+            if not self.mapping:
+                schema, index = metadata.with_range_index(schema, footer.num_rows)
+                piece = replace(piece, range_index=index)
+            variable = {f.name for f in stored if f.name in published and is_variable(f.type)}
+            lost = {names[own]: kind for own, kind in lost.items() if own in names}
+            statistics = _statistics(parquet, compared)
+            return Footer(
+                piece, schema, lost, statistics, *text_width.stored_width(parquet, variable)
+            )
+
+    def _renamed(self, stored: Iterable[pa.Field]) -> list[pa.Field]:
+        return self.mapping.renamed(stored) if self.mapping else list(stored)
+
+    def _is_published(self, name: str) -> bool:
+        return name not in self.config.exclude and name in (self.config.columns or [name])
+
+    def text_bytes(self, footers: Sequence[Footer], engine: Engine) -> float:
+        """The size of the text and nested values in the widest rows of these files."""
+        found: dict[str, list[tuple[Piece, text_width.Suspect]]] = {}
+        for footer in footers:
+            read = {group.index for group in footer.piece.groups}
+            for column, suspects in footer.suspects.items():
+                found.setdefault(column, []).extend(
+                    (footer.piece, s) for s in suspects if s.group in read
+                )
+        shards = [[text_width.worst_suspects(pairs)] for pairs in found.values() if pairs]
+        widths = [sum(engine.map(self._decoded_width, shards, "Measuring text"))]
+        widths += [footer.text_bytes for footer in footers if footer.piece.groups]
+        if others := [f for f in footers if f.piece.groups and f.piece.format != "parquet"]:
+            heaviest = max(others, key=lambda footer: footer.piece.size / footer.piece.rows)
+            if any(is_variable(field.type) for field in heaviest.schema):
+                widths.append(
+                    arrow_formats.variable_bytes(self.root.at(heaviest.piece.path), heaviest.piece)
+                )
+        return max(widths)
+
+    def _decoded_width(self, pairs: list[tuple[Piece, text_width.Suspect]]) -> float:
+        return max(
+            text_width.decoded_width(self.root.at(p.path), p, suspect) for p, suspect in pairs
+        )
+
+
+def _statistics(
+    parquet: pq.ParquetFile, names: dict[str, str]
+) -> dict[tuple[int, str], Statistics]:
+    found, julian = {}, julian_columns(parquet)
+    for leaf, path in enumerate(parquet.reader.column_paths):
+        if len(path) > 1 or path[0] not in names or path[0] in julian:
+            continue
+        for group in range(parquet.num_row_groups):
+            known = parquet.metadata.row_group(group).column(leaf).statistics
+            with suppress(ValueError, OverflowError):  # Text cut short, or a time beyond Python's.
+                if known and known.has_min_max:
+                    found[group, names[path[0]]] = Statistics(
+                        known.min, known.max, known.null_count
+                    )
+    return found

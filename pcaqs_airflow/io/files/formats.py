@@ -1,0 +1,72 @@
+"""The one format of a folder's files, and which of them are notes and not data."""
+
+from __future__ import annotations
+
+import logging
+import re
+from pathlib import PurePosixPath
+
+from pcaqs_airflow.errors import SettingsError, SourceError
+from pcaqs_airflow.io.files.listing import Files, FileSet
+from pcaqs_airflow.io.files.opening import FORMAT_NAMES, format_by_content
+
+log = logging.getLogger(__name__)
+
+_SUFFIXES = {
+    "parquet": (".parquet", ".parq", ".pq"),
+    "orc": (".orc",),
+    "arrow": (".arrow", ".arrows", ".feather", ".ipc"),
+    "csv": (".csv", ".tsv", ".psv", ".tab"),
+    "json": (".jsonl", ".ndjson", ".json"),
+}
+_FORMAT_OF_SUFFIX = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes}
+_PROBABLY_CSV = {".txt", ".data", ".dat"}
+_NOTE = re.compile(
+    r"manifest|^(_?metadata|schema|dataset_info|state|licen[cs]e|readme|notice)(\.|$)"
+)
+
+
+def split_by_format(files: Files, named: object, where: FileSet) -> tuple[str, Files]:
+    """The files' format, and those files without the manifests and notes that lie beside them."""
+    if named is not None and named not in _SUFFIXES:
+        raise SettingsError(f"read_options has format={named!r}. Use: {', '.join(_SUFFIXES)}.")
+    names = {path: re.sub(r"\.(gz|zst)$", "", path.rpartition("/")[2].lower()) for path in files}
+    suffixes = {path: PurePosixPath(name).suffix for path, name in names.items()}
+    formats = {path: _FORMAT_OF_SUFFIX.get(suffix) for path, suffix in suffixes.items()}
+    notes = {p for p in files if _NOTE.search(names[p]) and formats[p] not in FORMAT_NAMES}
+    # Hive, Athena and Redshift write data files that have a number and no suffix.
+    unsure = {p for p in files if not suffixes[p] and not re.search(r"\d", names[p])}
+    sure = [p for p in files if p not in notes and p not in unsure]
+    sure = (
+        sure
+        if any(formats[p] or suffixes[p] in ("", *_PROBABLY_CSV) for p in sure)
+        else list(files)
+    )
+    examples = {form: path for path in sure if (form := formats[path])}
+    if len(examples) > 1 and not named:
+        raise SourceError(
+            f"{where} mixes formats: {' and '.join(examples.values())}. "
+            "Choose one with a glob, such as *.parquet."
+        )
+    chosen = str(named or next(iter(examples), ""))
+    if not chosen and {suffixes[path] for path in sure} <= _PROBABLY_CSV:
+        chosen = "csv"
+    elif not chosen:
+        largest = max(sure, key=lambda path: files[path]["size"])
+        chosen = format_by_content(where.base.at(largest)) or "parquet"
+
+    def is_data(path: str) -> bool:
+        if formats[path] == chosen:
+            return True
+        if chosen in examples and suffixes[path]:
+            return False
+        if path in sure:
+            return True
+        if chosen in FORMAT_NAMES:
+            return format_by_content(where.base.at(path)) == chosen
+        return path not in notes
+
+    kept = {path: info for path, info in files.items() if is_data(path)}
+    if others := [path for path in files if path not in kept]:
+        log.warning("Ignoring %d files that are not %s, such as %s", len(others), chosen, others[0])
+    return chosen, kept
