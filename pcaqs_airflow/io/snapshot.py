@@ -72,7 +72,7 @@ def open_snapshot(
 ) -> SnapshotTable:
     """Open a stored snapshot again. `source` is needed only if an Iceberg URI holds keys."""
     if snapshot.catalog:
-        with optional_import("Reading Iceberg"):
+        with optional_import("Reading Iceberg", "iceberg"):
             from pcaqs_airflow.io.iceberg.reader import reopen_store
         root = reopen_store(snapshot.catalog, source, connections)
     else:
@@ -109,7 +109,7 @@ class SnapshotTable:
         return replace(self, snapshot=replace(self.snapshot, files=files))
 
     def describe_row(self, position: int) -> str:
-        """Where the row at `position` lies in the source, with rejected and deleted rows counted."""
+        """Where a row lies in the source, with rejected and deleted rows counted."""
         left = position
         for piece in [] if self.snapshot.extracted else self.pieces:
             for group in piece.groups:

@@ -255,7 +255,7 @@ def test_where_keeps_types_and_may_use_an_excluded_column(bench, tmp_path):
         ({"where": "fare >"}, "not one SQL condition"),
         ({"where": "fare > :least"}, "params lacks"),
         ({"where": "fare > ':least'", "params": {"least": 1}}, "neither where nor query"),
-        ({"params": {"least": 1}}, "neither where nor query"),
+        ({"params": {"least": 1}}, "needs where or query"),
         ({"query": "SELECT 1"}, "needs a database source"),
         ({"read_options": {"delim": ";"}}, "does not apply"),
     ],

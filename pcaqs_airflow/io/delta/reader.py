@@ -121,7 +121,7 @@ class DeltaSource:
 
     def _deletions(self, table: DeltaTable) -> dict[str, NDArray[np.integer]]:
         """The positions of the deleted rows in each file that has any."""
-        found = {}
+        found: dict[str, NDArray[np.integer]] = {}
         with self.folder.errors_as(SourceError, "read"):
             for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
                 for uri, kept in zip(

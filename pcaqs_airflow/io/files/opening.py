@@ -22,7 +22,7 @@ _STORE_FAULT = re.compile("AWS Error|google::cloud|Azure Error|HDFS")
 def format_by_content(location: Location) -> str | None:
     """The columnar format that the first bytes of a file declare."""
     with location.faults_sorted("read"):
-        head = location.fs.cat_file(location.path, 0, 6)
+        head = location.fs.cat_file(location.path, start=0, end=6)
     return next((name for first, name in _FIRST_BYTES.items() if head.startswith(first)), None)
 
 

@@ -120,7 +120,7 @@ class PieceReader:
         def fetch(piece: Piece) -> bytes | None:
             if piece.size <= _SMALL_FILE_BYTES:
                 with suppress(OSError):  # The ordinary read reports the fault.
-                    return bytes(self.root.fs.cat_file(piece.path, 0, piece.size))
+                    return bytes(self.root.fs.cat_file(piece.path, start=0, end=piece.size))
             return None
 
         if self.root.is_local or not self.whole_files:

@@ -59,7 +59,7 @@ def open_filter(config: SourceConfig) -> RowFilter | None:
     """The job's `where`, if it has one."""
     if not config.where:
         return None
-    with optional_import("Filtering with where"):
+    with optional_import("Filtering with where", "duckdb"):
         from pcaqs_airflow.io.filters.row_filter import RowFilter
     return RowFilter(config)
 

@@ -9,7 +9,7 @@ import json
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from pcaqs_airflow.config import SourceConfig
 from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.io.columns import check_columns
+from pcaqs_airflow.io.driver_errors import touching_rows
 from pcaqs_airflow.io.duckdb import connection as duckdb
 from pcaqs_airflow.io.files.data_file import digest
 from pcaqs_airflow.io.filters.bounds import Bound, bounds_of
@@ -51,8 +52,9 @@ class RowFilter:
         statements = self._parsed.get("statements", [])
         self._tree = statements[0]["node"].get("where_clause") if len(statements) == 1 else None
         if self._tree is None:
+            cause = self._parsed.get("error_message", "it holds more")
             raise SettingsError(
-                f"where is not one SQL condition: {self._parsed.get('error_message', 'it holds more')}. "
+                f"where is not one SQL condition: {cause}. "
                 "Write it like: day >= :start AND amount > 0"
             )
         self._conditions = list(_conjuncts(self._tree))
@@ -118,7 +120,8 @@ class RowFilter:
         with _connect() as connection:
 
             def matches(rows: pa.Table) -> NDArray[np.bool_]:
-                with duckdb.errors_as(SettingsError, "evaluate where"):
+                private = touching_rows() if len(rows) else nullcontext()
+                with duckdb.errors_as(SettingsError, "evaluate where"), private:
                     return _matching(connection, self._text, self._values, rows)
 
             yield matches

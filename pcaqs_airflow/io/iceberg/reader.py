@@ -26,6 +26,7 @@ from pcaqs_airflow.io.files.column_mapping import ColumnMapping
 from pcaqs_airflow.io.files.data_file import DataFile, digest
 from pcaqs_airflow.io.files.planning import TableFiles, table_bounds, take_snapshot
 from pcaqs_airflow.io.iceberg.connection import IcebergTable
+from pcaqs_airflow.io.registry import parse_address
 from pcaqs_airflow.io.retyping import partition_text, usual_field
 from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable
 from pcaqs_airflow.storage import Connections, Location
@@ -52,7 +53,7 @@ def reopen_store(stored: str, given: str | None, connections: Connections) -> Lo
             "source holds a secret, which is never stored with a run. "
             "Give source to this task too, or name an Airflow connection in it."
         )
-    address = Address.parse(uri)
+    address = parse_address(uri)
     assert address is not None
     return _store(_load(IcebergTable(address, connections)))
 

@@ -25,9 +25,9 @@ _FOOTER_LOCK = Lock()
 
 
 @contextmanager
-def open_parquet(location: Location) -> Iterator[pq.ParquetFile]:
+def open_parquet(location: Location, size: int | None = None) -> Iterator[pq.ParquetFile]:
     """Open a file that is not part of a snapshot."""
-    with opened(location, "parquet") as source:
+    with opened(location, "parquet", size) as source:
         yield pq.ParquetFile(source)
 
 

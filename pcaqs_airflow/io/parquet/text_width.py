@@ -60,8 +60,9 @@ def stored_width(
                 pages = chunk.total_compressed_size - (
                     chunk.data_page_offset - chunk.dictionary_page_offset
                 )
-                known = statistics and statistics.has_min_max
-                extremes = len(statistics.min_raw + statistics.max_raw) if known else float("inf")
+                extremes = float("inf")
+                if statistics and statistics.has_min_max:
+                    extremes = len(statistics.min_raw + statistics.max_raw)
                 if size - pages > _LONG_VALUE_BYTES:
                     suspect = Suspect(index, leaf, size - pages, extremes)
                     suspects.setdefault(chunk.path_in_schema, []).append(suspect)
