@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from itertools import chain
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -46,10 +47,13 @@ def portable(kind: pa.DataType) -> pa.DataType:
 
 
 def schema_for(system: str, schema: pa.Schema, leaf: StoredAs) -> pa.Schema:
+    """The schema in which `system` stores these columns."""
     return pa.schema(field_for(system, field, leaf) for field in schema)
 
 
 def field_for(system: str, field: pa.Field, leaf: StoredAs) -> pa.Field:
+    """The field in which `system` stores this column."""
+
     def held(kind: pa.DataType) -> pa.DataType:
         if (result := leaf(kind)) is None:
             raise cannot_hold(system, field)
@@ -59,6 +63,7 @@ def field_for(system: str, field: pa.Field, leaf: StoredAs) -> pa.Field:
 
 
 def cannot_hold(system: str, field: pa.Field) -> DestinationError:
+    """The error for a type that a destination lacks."""
     return DestinationError(
         f"{system} cannot hold column {field.name!r} of type {field.type}. "
         "Exclude it, cast it in the source, or publish to Parquet."
@@ -66,15 +71,16 @@ def cannot_hold(system: str, field: pa.Field) -> DestinationError:
 
 
 def check_distinct_without_case(system: str, schema: pa.Schema) -> None:
+    """Raise if two names differ only in letter case."""
     counts = Counter(name.casefold() for name in schema.names)
     if alike := [name for name in schema.names if counts[name.casefold()] > 1]:
         raise DestinationError(f"{system} cannot tell the columns {alike} apart. Exclude one.")
 
 
-def check_finite(batch: pa.RecordBatch) -> None:
-    """DuckDB stores `infinity` as the type's largest number, which others take for a real date."""
-    for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        for values in leaf_values(column):
+def convert_finite(rows: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Like `convert`. DuckDB's `infinity` is an error, since others take it for a real date."""
+    for name, column in zip(rows.schema.names, rows.columns, strict=True):
+        for values in chain.from_iterable(map(leaf_values, column.chunks)):
             if pa.types.is_date32(values.type) or pa.types.is_timestamp(values.type):
                 bits = values.type.bit_width
                 ends = pc.min_max(values.view(f"int{bits}")).as_py().values()
@@ -84,26 +90,35 @@ def check_finite(batch: pa.RecordBatch) -> None:
                         "change. Replace it in the source, exclude the column, or publish to "
                         "Parquet or DuckDB."
                     )
+    return convert(rows, schema)
 
 
-def cannot_partition(system: str, name: str, values: str) -> DestinationError:
-    return DestinationError(
-        f"The destination is partitioned by {name!r}, and {system} does not keep {values} there. "
-        "Partition it by another column, or replace those values in the source."
-    )
+def as_in_table(schema: pa.Schema, table: pa.Schema) -> pa.Schema:
+    """`schema` with the types of a table whose other partitions stay, and so fix the types."""
+    held = {field.name: retyped(field.type, lambda kind: kind) for field in table}
+    for field in schema:
+        kind = held.get(field.name, field.type)
+        if kind != field.type and (kind == pa.string() or pa.types.is_nested(field.type)):
+            raise DestinationError(
+                f"Column {field.name!r} is {field.type} in the sample, but {kind} in the "
+                "destination's other partitions. Cast it in the source, or alter the table."
+            )
+    return pa.schema([(field.name, held.get(field.name, field.type)) for field in schema])
 
 
-def convert(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+def convert(rows: pa.Table, schema: pa.Schema) -> pa.Table:
+    """The columns of `schema`, with its types. A value that would change is an error."""
     columns = []
     for field in schema:
         try:
-            columns.append(_converted(batch[field.name], field.type))
+            chunks = [_converted(chunk, field.type) for chunk in rows[field.name].chunks]
         except pa.ArrowException:
             raise DestinationError(
                 f"Column {field.name!r} has a value that the destination's type, {field.type}, "
                 "would change. Round or cast it in the source, exclude it, or publish to Parquet."
             ) from None
-    return pa.RecordBatch.from_arrays(columns, schema=schema)
+        columns.append(pa.chunked_array(chunks, field.type))
+    return pa.Table.from_arrays(columns, schema=schema)
 
 
 def _converted(values: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -124,4 +139,18 @@ def _converted(values: pa.Array, kind: pa.DataType) -> pa.Array:
             return pa.ListArray.from_arrays(lists.offsets, items, kind, mask=nulls)
         children = [_converted(values.field(field.name), field.type) for field in kind]
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=nulls)
-    return values.cast(kind)
+    result = values.cast(kind)
+    # Arrow does not object when it rounds a float, reads "01" as 1, or drops a time of day.
+    if not (
+        values.type.num_fields or pa.types.is_null(values.type) or _is_usual(values.type, kind)
+    ):
+        back = result.cast(values.type)
+        if pc.any(pc.and_(pc.not_equal(back, values), pc.equal(values, values))).as_py():
+            raise pa.ArrowInvalid("The cast changes a value.")
+    return result
+
+
+def _is_usual(given: pa.DataType, kind: pa.DataType) -> bool:
+    """Whether `kind` is what a writer chooses for `given`, and not the type of an old column."""
+    is_text = kind == pa.string() or (pa.types.is_decimal(kind) and given == pa.string())
+    return is_text or retyped(given, portable) == kind

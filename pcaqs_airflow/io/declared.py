@@ -11,6 +11,7 @@ EXACT_NUMERIC = pa.opaque(pa.string(), "numeric", "PostgreSQL")
 
 
 def declare(field: pa.Field, system: str, type_name: str) -> pa.Field:
+    """The field with a note of the type that it has in `system`."""
     return field.with_metadata({f"pcaqs.{system}.type": type_name})
 
 
@@ -23,6 +24,12 @@ def declared_type(field: pa.Field, system: str) -> str | None:
     return name or None
 
 
+def lists_values(field: pa.Field) -> bool:
+    """Whether the declared type spells out an enum, with values that no sampled row may have."""
+    return "ENUM(" in (declared_type(field, "duckdb") or "")
+
+
 def without_declared_type(field: pa.Field) -> pa.Field:
+    """The field without the note that `declare` adds."""
     notes = (field.metadata or {}).items()
     return field.with_metadata({key: note for key, note in notes if not key.startswith(b"pcaqs.")})

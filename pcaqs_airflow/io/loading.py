@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 import hashlib
+import random
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
-from typing import IO
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import IO, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pcaqs_airflow.io.conversion import convert
+from pcaqs_airflow.engines import Engine, ThreadEngine
+from pcaqs_airflow.errors import DestinationError
 from pcaqs_airflow.io.driver_errors import TransientError
 from pcaqs_airflow.io.sink import StagedSample
+from pcaqs_airflow.io.table_state import WHOLE_TABLE
 from pcaqs_airflow.storage import BLOCK_BYTES
 from pcaqs_airflow.storage.artifacts import ArtifactRef
 
-_MOST_RACES = 20
+T = TypeVar("T")
+
+_MOST_RACES = 40
+_MOST_PARTITIONS = 10_000
+_STAGED_BYTES_PER_TASK = 64 * 2**20
+_MEMORY_BYTES_PER_FILE = 64 * 2**20
 
 
 def copy_verified(sample: StagedSample, part: ArtifactRef, *, to: IO[bytes]) -> None:
@@ -34,22 +47,95 @@ def copy_verified(sample: StagedSample, part: ArtifactRef, *, to: IO[bytes]) -> 
     sample.store.check(part, digest.hexdigest())
 
 
-@contextmanager
-def loaded(
-    sample: StagedSample, schema: pa.Schema, *checks: Callable[[pa.RecordBatch], None]
-) -> Iterator[pa.RecordBatchReader]:
-    """The sample's rows as `schema`. A fault in them is raised without a driver's wrapping.
+def staged_tables(sample: StagedSample) -> Iterator[pa.Table]:
+    """The sample's rows in the order in which they were drawn, a row group at a time."""
+    for part in sample.parts:
+        with tempfile.TemporaryFile() as private:
+            copy_verified(sample, part, to=private)
+            parquet = pq.ParquetFile(private, pre_buffer=False)
+            for group in range(parquet.num_row_groups):
+                rows = parquet.read_row_group(group, use_threads=False)
+                yield pa.Table.from_arrays(rows.columns, schema=sample.schema)
 
-    `checks` raise for staged values that the destination would change.
-    """
+
+def gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Join small tables, so that the files made from them are not small."""
+    held: list[pa.Table] = []
+    size = 0
+    for table in tables:
+        held.append(table)
+        if (size := size + table.get_total_buffer_size()) >= _MEMORY_BYTES_PER_FILE:
+            yield pa.concat_tables(held)
+            held, size = [], 0
+    if held:
+        yield pa.concat_tables(held)
+
+
+def map_rows(
+    function: Callable[[pa.Table], Iterable[T]],
+    sample: StagedSample,
+    engine: Engine | None,
+    label: str,
+) -> list[T]:
+    """Call `function` on all the sample's rows, on the engine's workers, and join the results."""
+    tasks: list[list[ArtifactRef]] = []
+    size, folder = _STAGED_BYTES_PER_TASK, sample.store.folder
+    sizes = {path: info["size"] for path, info in folder.files().items()}
+    for part in sample.parts:
+        if size >= _STAGED_BYTES_PER_TASK:
+            tasks.append([])
+            size = 0
+        tasks[-1].append(part)
+        size += sizes.get((folder / part.name).path, 0)
+    shards = [[replace(sample, parts=parts)] for parts in tasks]
+    results = (engine or ThreadEngine()).map(partial(_apply, function), shards, label)
+    return list(chain.from_iterable(results))
+
+
+def _apply(function: Callable[[pa.Table], Iterable[T]], sample: StagedSample) -> list[T]:
+    return [result for rows in gathered(staged_tables(sample)) for result in function(rows)]
+
+
+def partition_keys(
+    keys_of: Callable[[pa.Table], Iterable[str]],
+    layout: Sized,
+    sample: StagedSample,
+    engine: Engine | None,
+) -> list[str]:
+    """The names of the partitions in which the sample has rows."""
+    keys = set(map_rows(keys_of, sample, engine, "Finding partitions") if layout else [WHOLE_TABLE])
+    check_partition_count(keys)
+    return sorted(keys)
+
+
+def check_shared(paths: Iterable[str]) -> None:
+    """Executors may have written local files to disks of their own, which no reader sees."""
+    for path in paths:
+        if not Path(path).exists():
+            raise DestinationError(
+                "The executors do not share the destination's folder with the driver. "
+                "Publish to a shared folder or an object store."
+            )
+
+
+def check_partition_count(keys: Sized) -> None:
+    """Each partition costs a file or an entry in the table's record."""
+    if len(keys) > _MOST_PARTITIONS:
+        raise DestinationError(
+            f"The sample has over {_MOST_PARTITIONS:,} partitions, which is the most that one run "
+            "may write. Partition it by columns with fewer values."
+        )
+
+
+@contextmanager
+def as_stream(tables: Iterable[pa.Table], schema: pa.Schema) -> Iterator[pa.RecordBatchReader]:
+    """Rows for a driver to read. An error from `tables` is raised without the driver's wrapping."""
     faults: list[Exception] = []
 
     def batches() -> Iterator[pa.RecordBatch]:
         try:
-            for batch in _staged_batches(sample):
-                for check in checks:
-                    check(batch)
-                yield convert(batch, schema)
+            for table in tables:
+                yield from table.to_batches()
         except Exception as error:
             faults.append(error)
             raise
@@ -63,16 +149,10 @@ def loaded(
         raise faults[0] from None
 
 
-def _staged_batches(sample: StagedSample) -> Iterator[pa.RecordBatch]:
-    for part in sample.parts:
-        with tempfile.TemporaryFile() as private:
-            copy_verified(sample, part, to=private)
-            parquet = pq.ParquetFile(private, pre_buffer=False)
-            for group in range(parquet.num_row_groups):
-                yield from parquet.iter_batches(row_groups=[group], use_threads=False)
-
-
-def until_committed(attempt: Callable[[], bool], place: object) -> None:
-    """Decide and write again whenever `attempt` reports that another writer got in first."""
-    if not any(attempt() for _ in range(_MOST_RACES)):
-        raise TransientError(f"Other writers kept changing {place}.")
+def until_committed(attempt: Callable[[], T | None], place: object) -> T:
+    """Decide and write again whenever `attempt` returns None: another writer got in first."""
+    for lost in range(_MOST_RACES):
+        if (result := attempt()) is not None:
+            return result
+        time.sleep(random.uniform(0, 0.05 * lost))  # Runs of a backfill must not stay in step.
+    raise TransientError(f"Other writers kept changing {place}.")

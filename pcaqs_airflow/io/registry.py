@@ -89,9 +89,9 @@ def open_sink(config: OutputConfig, connections: Connections) -> Sink:
         )
     if address:
         return _module(address, "writer").open_sink(address, config, connections)
-    from pcaqs_airflow.io.parquet.writer import ParquetSink
+    from pcaqs_airflow.io.parquet import folder_writer
 
-    return ParquetSink.at(uri, connections)
+    return folder_writer.open_sink(uri, config, connections)
 
 
 def destination_name(config: OutputConfig, sink: Sink) -> str:

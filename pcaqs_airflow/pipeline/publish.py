@@ -8,15 +8,13 @@ from typing import Any
 
 from pcaqs_airflow.errors import GateRefusedError
 from pcaqs_airflow.io.registry import destination_name, open_source
-from pcaqs_airflow.io.sink import ExistingOutput, PublicationMarker, StagedSample
-from pcaqs_airflow.pipeline.guards import (
-    check_may_replace,
-    check_source_is_spared,
-    is_postdated,
-    is_superseded,
-)
+from pcaqs_airflow.io.sink import ExistingOutput, PublicationMarker, Replacement, StagedSample
+from pcaqs_airflow.io.table_state import WHOLE_TABLE
+from pcaqs_airflow.pipeline import guards
 from pcaqs_airflow.pipeline.job import Job
-from pcaqs_airflow.runs.files import EXTRACT, load_staged
+from pcaqs_airflow.runs.files import EXTRACT
+from pcaqs_airflow.runs.publications import record_publication
+from pcaqs_airflow.runs.staging import load_staged, pin
 
 log = logging.getLogger(__name__)
 
@@ -30,38 +28,59 @@ def publish(job: Job) -> dict[str, Any]:
         raise GateRefusedError(
             f"The gate refused this sample, so it is not published. See {verdict.facts['report']}"
         )
-    check_source_is_spared(job, open_source(job.settings, job.connections))
-
+    guards.check_source_is_spared(job, open_source(job.settings, job.connections))
     staged = load_staged(job.run, attempt.earlier["sample"])
     job.sink.check(staged.schema)
     own = staged.marker
-    held: PublicationMarker | None = None
 
     def should_write(existing: ExistingOutput | None) -> bool:
-        nonlocal held
-        check_may_replace(job, existing)
-        held = existing.marker if existing else None
-        return held != own and not (held and is_superseded(job, own, held))
+        guards.check_is_ours(job, existing, own.source)
+        if existing and any(guards.is_newer(job, held, own) for held in existing.markers):
+            return False
+        guards.check_erases_no_partitions(job, existing)
+        return True
 
-    job.sink.publish(staged, should_write)
-    newer = held if held and is_superseded(job, own, held) else None
-    if newer:
-        log.warning("Not published: %s holds a newer sample, as of %s", destination, newer.as_of)
-        if is_postdated(newer, own):
-            log.warning("That time is in the future. If it was a mistake, run once with overwrite.")
-    else:
-        job.run.record_publication(destination)
+    sample_uri = pin(staged)
+    done = job.sink.publish(staged, should_write, job.engine)
+    # A retry finds the partitions that an earlier try wrote.
+    found = [key for key, held in done.skipped.items() if held and held.sample_id == own.sample_id]
+    keys = [*done.written, *found]
+    _warn_of_newer(done, own, destination)
+    if keys:
+        record_publication(job.run, destination)
         log.info("Published %s rows to %s", f"{staged.rows:,}", destination)
     (job.run.store("fit_pca").folder / EXTRACT).remove()
+    newest_first = sorted(done.replaced, key=lambda held: held.moment, reverse=True)
+    replaced = list(dict.fromkeys(held.run for held in newest_first if held.run != own.run))
     facts = {
-        "published": not newer,
+        "published": bool(keys),
         "destination": destination,
         "as_of": own.as_of,
-        "replaced": held.run if held and not newer and held.run != own.run else None,
+        "sample_uri": sample_uri if keys else None,
+        "version_uri": done.version_uri if keys else None,
+        "partitions": None if WHOLE_TABLE in {*done.written, *done.skipped} else len(keys),
+        "replaced": replaced[0] if replaced else None,
         "sha256": _checksum(staged),
         **{name: verdict.facts[name] for name in ("rows", "source_rows", "metrics", "report")},
     }
+    # A rollback needs these. A retry, or a run that replaces its own rows, does not know them all.
+    knows_all = not found and all(held.run != own.run for held in done.replaced)
+    if job.settings.replace == "partitions" and knows_all:
+        facts["replaced_runs"] = replaced
     return attempt.finish(facts, [])
+
+
+def _warn_of_newer(done: Replacement, own: PublicationMarker, destination: str) -> None:
+    newer = [held for held in done.skipped.values() if held and held.moment > own.moment]
+    if not newer:
+        return
+    newest = max(newer, key=lambda held: held.moment)
+    what = (
+        f"{len(newer):,} of the partitions were not published" if done.written else "Not published"
+    )
+    log.warning("%s: %s holds a newer sample, as of %s", what, destination, newest.as_of)
+    if guards.is_postdated(newest, own):
+        log.warning("That time is in the future. If it was a mistake, run once with overwrite.")
 
 
 def _checksum(staged: StagedSample) -> str:

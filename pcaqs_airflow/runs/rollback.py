@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
-
-import pyarrow as pa
 
 from pcaqs_airflow.config import Settings
 from pcaqs_airflow.errors import DestinationError, SettingsError
-from pcaqs_airflow.io.parquet.files import open_parquet
 from pcaqs_airflow.io.registry import destination_name, open_sink
-from pcaqs_airflow.io.sink import ExistingOutput, PublicationMarker, StagedSample
-from pcaqs_airflow.runs.files import PARTS, load_staged
+from pcaqs_airflow.io.sink import ExistingOutput, ShouldWrite, Sink, StagedSample
+from pcaqs_airflow.runs import publications as record
 from pcaqs_airflow.runs.history import Run, list_runs
-from pcaqs_airflow.runs.publications import record_rollback, run_last_published_to
-from pcaqs_airflow.runs.staging import write_part
+from pcaqs_airflow.runs.staging import load_staged
 from pcaqs_airflow.storage import Connections, locate
-from pcaqs_airflow.storage.artifacts import ArtifactStore
 
 
 def rollback(settings: Settings, run_id: str | None, connections: Connections) -> dict[str, Any]:
-    """Restore the run `run_id`, or else the one that the present sample replaced.
+    """Restore the run `run_id`, or else undo the last publication.
 
     A destination that was deleted gets its last publication back. The destination keeps its
     `as_of`, so a backfill that was too late stays too late.
@@ -31,51 +27,108 @@ def rollback(settings: Settings, run_id: str | None, connections: Connections) -
     workdir = locate(settings.require("workdir"), connections)
     sink = open_sink(settings, connections)
     destination = destination_name(settings, sink)
+    noted = record.run_last_published_to(workdir, destination)
+
+    def sink_for(run: Run, replaces: str | None = None) -> Sink:
+        """The destination, partitioned as `run` had it."""
+        options = run.manifests["sample"].options
+        layout = tuple(options.get("partition_by", ()))
+        replaces = replaces or options.get("replace") or "table"
+        return open_sink(replace(settings, partition_by=layout, replace=replaces), connections)
+
+    runs = list_runs(workdir, noted.partition("/")[0]) if noted else []
+    if known := next((r for r in runs if r.folder.name == noted and "sample" in r.manifests), None):
+        sink = sink_for(known)
     present = sink.existing_output()
+    by_partition = known and known.manifests["sample"].options.get("replace") == "partitions"
+    if present and by_partition and present.markers:
+        return _roll_back_partitions(runs, run_id, present, destination, sink_for)
+
     held = present.marker if present else None
-    last = (held and held.run) if present else run_last_published_to(workdir, destination)
-    if not last:
+    if not (last := (held and held.run) if present else noted):
         raise DestinationError(
             f"{destination} holds no sample that this product published, so there is nothing to "
             "roll back. Check the destination and the workdir."
         )
-    runs = list_runs(workdir, last.partition("/")[0])
-    if not runs:
+    if not (runs := list_runs(workdir, last.partition("/")[0])):
         raise SettingsError(
             f"workdir {workdir} has no run of the job that published {destination}. "
             "Give that job's workdir."
         )
-    if held and not run_id:
-        run = _previous(runs, last, destination)
+    run = (
+        _previous(runs, last, destination) if held and not run_id else _named(runs, run_id or last)
+    )
+    times = [] if held or by_partition else [r.as_of for r in runs if r.status == "published"]
+    _restore(sink_for(run), _again(run, *times), _unless_changed(present, destination))
+    if by_partition:
+        record.record_publication(run.folder, destination)
     else:
-        run = _named(runs, run_id or last)
+        record.record_rollback(run, destination)
+    return {**run.summary(), "destination": destination, "replaced": held and held.run}
+
+
+def _roll_back_partitions(
+    runs: list[Run],
+    run_id: str | None,
+    present: ExistingOutput,
+    destination: str,
+    sink_for: Callable[[Run, str], Sink],
+) -> dict[str, Any]:
+    """Only the partitions of the named run, or of the last publication, are touched."""
+    if run_id:
+        run = _named(runs, run_id)
+        _restore(sink_for(run, "partitions"), _again(run), _unless_changed(present, destination))
+        record.record_publication(run.folder, destination)
+        return {**run.summary(), "destination": destination, "replaced": None}
+
+    live = {held.run for held in present.markers} & {run.folder.name for run in runs}
+    entries = [e for e in record.publications(runs[0].folder.workdir, runs[0].job) if e.run in live]
+    last = _named(runs, max(entries, key=lambda entry: entry.recorded_at).run) if entries else None
+    names = last.facts.get("replaced_runs") if last else None
+    if last is None or names is None or not (names or len(present.markers) > 1):
+        raise _nothing_earlier(destination)
+    earlier = [_named(runs, name) for name in names]
+
+    def is_undone(existing: ExistingOutput | None) -> bool:
+        return bool(existing and existing.marker and existing.marker.run == last.folder.name)
+
+    for run in earlier:
+        _restore(sink_for(run, "partitions"), _again(run), is_undone)
+        record.record_publication(run.folder, destination)
+    # The partitions that the run was the first to write had no rows before it.
+    nothing = replace(_again(last), parts=[], rows=0, withdraws=last.folder.name)
+    _restore(sink_for(last, "partitions"), nothing, is_undone)
+    record.forget(last.folder)
+    others = (run for run in runs if run.folder.name in live - {last.folder.name})
+    shown = earlier[0] if earlier else next(others, last)
+    return {**shown.summary(), "destination": destination, "replaced": last.folder.name}
+
+
+def _again(run: Run, *times: datetime) -> StagedSample:
+    """The run's sample with a new marker, which is no older than any of `times`."""
+    staged = load_staged(run.folder, run.manifests["sample"])
+    as_of = max([run.as_of, *times]).isoformat()
+    marker = replace(staged.marker, sample_id=uuid.uuid4().hex, as_of=as_of)
+    return replace(staged, marker=marker, restored=True)
+
+
+def _restore(sink: Sink, sample: StagedSample, should_write: ShouldWrite) -> None:
+    sink.check(sample.schema)
+    sink.publish(sample, should_write)
+
+
+def _unless_changed(present: ExistingOutput | None, destination: str) -> ShouldWrite:
+    known = present.markers if present else frozenset()
 
     def should_write(existing: ExistingOutput | None) -> bool:
-        if existing != present:
+        if existing and not (existing.marker and existing.markers <= known):
             raise DestinationError(
-                f"{destination} was published to during the rollback. Look at the history, "
-                "then roll back again if you still need to."
+                f"{destination} was written to during the rollback, or by another writer before "
+                "it. Look at the history, then roll back again if you still need to."
             )
         return True
 
-    staged = load_staged(run.folder, run.manifests["sample"])
-    sink.check(staged.schema)
-    earlier = [held.moment] if held else [r.as_of for r in runs if r.status == "published"]
-    marker = PublicationMarker(
-        uuid.uuid4().hex, run.folder.name, max([*earlier, run.as_of]).isoformat()
-    )
-    store = ArtifactStore(staged.store.folder / PARTS / f"rollback-{marker.sample_id}")
-    try:
-        if sink.single_file:  # The marker is in its footer, so the file is written again.
-            part = write_part(
-                store, "sample.parquet", staged.schema, marker, _verified_rows(staged)
-            )
-            staged = replace(staged, store=store, parts=[part])
-        sink.publish(replace(staged, marker=marker), should_write)
-    finally:
-        store.folder.remove()
-    record_rollback(run, destination)
-    return {**run.summary(), "destination": destination, "replaced": held and held.run}
+    return should_write
 
 
 def _named(runs: list[Run], run_id: str) -> Run:
@@ -100,16 +153,11 @@ def _previous(runs: list[Run], present: str, destination: str) -> Run:
         for run in older:
             if replaced or facts.get("destination") in (None, run.facts["destination"]):
                 return run
-    raise SettingsError(
+    raise _nothing_earlier(destination)
+
+
+def _nothing_earlier(destination: str) -> SettingsError:
+    return SettingsError(
         f"The workdir has no earlier publication to {destination}. "
         "`pcaqs history` lists the runs, and --run names any that passed."
     )
-
-
-def _verified_rows(staged: StagedSample) -> Iterator[pa.Table]:
-    for part in staged.parts:
-        with open_parquet(staged.store.verified(part)) as parquet:
-            for group in range(parquet.num_row_groups):
-                yield pa.Table.from_arrays(
-                    parquet.read_row_group(group).columns, schema=staged.schema
-                )

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import hashlib
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from pcaqs_airflow.io.sink import MARKER_KEY, PublicationMarker, StagedSample
-from pcaqs_airflow.io.table import as_row_groups
+from pcaqs_airflow.io.parquet.rows_to_file import write_parquet
+from pcaqs_airflow.io.sink import PublicationMarker, StagedSample
 from pcaqs_airflow.runs.folder import Manifest, RunFolder
 from pcaqs_airflow.storage.artifacts import ArtifactRef, ArtifactStore
 
 _SCHEMA = "schema.arrows"
 _PARTS = "parts"
-_ROW_GROUP_ROWS = 131_072
-_ROW_GROUP_BYTES = 32 * 2**20
 
-Part = pa.Table | ArtifactRef | None
+Part: TypeAlias = pa.Table | ArtifactRef | None
 """What `Staging.emit` returns for some rows, and `Staging.finish` takes."""
 
 
@@ -45,7 +42,9 @@ class Staging:
         self._remove_unpublished()
         files = [self._write("", parts)] if self.single_file else list(filter(None, parts))
         files.append(self.store.put_bytes(_SCHEMA, self.schema.serialize().to_pybytes()))
-        return {"rows": rows, "sample_id": self.marker.sample_id, "as_of": self.marker.as_of}, files
+        own = self.marker
+        facts = {"sample_id": own.sample_id, "as_of": own.as_of, "source_id": own.source}
+        return {"rows": rows, **facts}, files
 
     def _write(self, suffix: str, tables: Iterable[pa.Table]) -> ArtifactRef:
         name = f"{_PARTS}/{self.marker.sample_id}{suffix}.parquet"
@@ -65,8 +64,9 @@ def load_staged(run: RunFolder, sample: Manifest) -> StagedSample:
     store = run.store(sample.stage)
     schema = pa.ipc.read_schema(pa.py_buffer(store.get_bytes(sample.file(_SCHEMA))))
     parts = [stored for stored in sample.files if stored.name.startswith(f"{_PARTS}/")]
-    marker = PublicationMarker(sample.facts["sample_id"], run.name, sample.facts["as_of"])
-    return StagedSample(store, parts, schema, sample.facts["rows"], marker)
+    facts = sample.facts
+    marker = PublicationMarker(facts["sample_id"], run.name, facts["as_of"], facts.get("source_id"))
+    return StagedSample(store, parts, schema, facts["rows"], marker)
 
 
 def pin(sample: StagedSample) -> str:
@@ -84,28 +84,10 @@ def write_part(
     marker: PublicationMarker,
     tables: Iterable[pa.Table],
 ) -> ArtifactRef:
-    # A dictionary of floats is nearly always abandoned, after most of the writing time.
-    repeats = [field.name for field in schema if not pa.types.is_floating(field.type)]
+    """Write one Parquet file of a sample, and return its receipt."""
     with (store.folder / name).create() as file:
-        hashed = _HashedFile(file)
-        with pq.ParquetWriter(hashed, schema, use_dictionary=repeats) as writer:
-            for group in _row_groups(tables):
-                writer.write_table(group, row_group_size=2 * _ROW_GROUP_ROWS)
-            writer.add_key_value_metadata({MARKER_KEY: marker.to_json()})
+        write_parquet(hashed := _HashedFile(file), schema, marker, tables)
     return ArtifactRef(name, hashed.digest.hexdigest())
-
-
-def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    held: list[pa.Table] = []
-    rows = size = 0
-    for table in filter(len, tables):
-        held.append(table)
-        rows, size = rows + len(table), size + table.get_total_buffer_size()
-        if rows >= _ROW_GROUP_ROWS or size >= _ROW_GROUP_BYTES:
-            yield from as_row_groups(held)
-            held, rows, size = [], 0, 0
-    if held:
-        yield from as_row_groups(held)
 
 
 class _HashedFile(io.RawIOBase):

@@ -13,6 +13,7 @@ from pcaqs_airflow.config import Settings
 from pcaqs_airflow.engines import ThreadEngine
 from pcaqs_airflow.io.registry import open_sink, open_source
 from pcaqs_airflow.io.sink import MARKER_KEY, PublicationMarker, StagedSample
+from pcaqs_airflow.io.table_state import PublicationRecord
 from pcaqs_airflow.provider.connections import AirflowConnections
 from pcaqs_airflow.storage import locate
 from pcaqs_airflow.storage.artifacts import ArtifactRef, ArtifactStore
@@ -76,7 +77,7 @@ class Bench:
         data = pa.table(data)
         stamp = PublicationMarker(uuid.uuid4().hex, "job/run", as_of)
         folder, stored = self.folder / stamp.sample_id, []
-        stamped = data.replace_schema_metadata({MARKER_KEY: stamp.to_json()})
+        stamped = data.replace_schema_metadata({MARKER_KEY: PublicationRecord(stamp).to_json()})
         size = -(-len(data) // parts)
         for part in range(parts):
             path = write(folder / f"{part}.parquet", stamped.slice(part * size, size))

@@ -1,6 +1,5 @@
 import hashlib
 import stat
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -47,10 +46,9 @@ def test_a_large_upload_loses_a_race_to_create(bench, s3, large):
     assert not s3.fs.list_multipart_uploads(s3.bucket)
 
 
-def test_parts_staged_for_a_table_are_refused(bench, tmp_path):
-    sample = bench.stage({"x": [1]})
-    with pytest.raises(DestinationError, match="staged in parts"):
-        sink(tmp_path / "a.parquet").publish(replace(sample, parts=sample.parts * 2), always)
+def test_parts_staged_for_a_table_become_one_file(bench, tmp_path):
+    sink(tmp_path / "a.parquet").publish(bench.stage({"x": [1, 2, 3]}, parts=2), always)
+    assert bench.read(tmp_path / "a.parquet").to_pydict() == {"x": [1, 2, 3]}
 
 
 def test_a_large_upload_names_the_version_that_it_replaces(bench, s3, large):

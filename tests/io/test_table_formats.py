@@ -82,7 +82,7 @@ def test_delta_keeps_the_users_settings_and_notices_other_writers(bench, tmp_pat
     table.alter.set_column_metadata("new", {"comment": "New"})
     assert table.version() >= 6
     assert sink(uri).existing_output() == ExistingOutput(sample.marker)
-    table.delete("x = 2")
+    table.update({"x": "4"}, predicate="x = 2")
     assert sink(uri).existing_output() == ExistingOutput(None)
 
 
@@ -187,7 +187,7 @@ def test_delta_column_mapping_and_constraints(bench, tmp_path):
     mapped, checked = tmp_path / "mapped", tmp_path / "checked"
     mapping = {"delta.columnMapping.mode": "name"}
     write_deltalake(mapped, pa.table({"a b": [1], "gone": [1]}), configuration=mapping)
-    bench.publish(f"delta://{mapped}", {"new": [2], "a b": [3]})
+    bench.publish(f"delta://{mapped}", {"new": [2], "a b": [3]}, overwrite=True)
     assert bench.read(f"delta://{mapped}").to_pydict() == {"new": [2], "a b": [3]}
 
     write_deltalake(checked, pa.table({"x": [1]}))

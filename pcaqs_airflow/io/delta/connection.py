@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 
 from deltalake import DeltaTable
 from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
@@ -23,9 +24,9 @@ _OUTAGE = re.compile(
     r"status code: (5\d\d|408|429)|error sending request|response body|timed out|ExpiredToken"
     r"|No space left|quota exceeded"
 )
-_CERTAIN = re.compile(
+_PERMANENT = re.compile(
     r"not found|No such file|(?<!\.)Parquet|403 Forbidden|Permission denied|append-only"
-    r"|Invalid data|Schema error",
+    r"|Invalid data|Schema error|Unsupported table features",
     re.IGNORECASE,
 )
 
@@ -39,6 +40,7 @@ class DeltaFolder:
 
     @classmethod
     def at(cls, address: Address, connections: Connections) -> DeltaFolder:
+        """The folder that `address` names."""
         uri = f"{address.store}://{address.path}" if address.store else address.path
         location = locate(uri, connections)
         if location.conn_id and location.scheme not in S3_SCHEMES:
@@ -52,9 +54,11 @@ class DeltaFolder:
 
     @property
     def uri(self) -> str:
+        """The folder's URI as delta-rs takes it, without the connection."""
         return str(Location(self.location.fs, self.location.path, self.location.scheme))
 
     def load(self, version: int | None = None) -> DeltaTable | None:
+        """The table with keys that are valid now, or None if there is no table."""
         if self.location.is_local and not (self.location / "_delta_log").info():
             return None
         try:
@@ -68,7 +72,7 @@ class DeltaFolder:
             return None
         access = S3Access.of(self.location.fs)
         options = {
-            "aws_region": access.region,
+            "aws_region": self._bucket_region or access.region,
             "aws_conditional_put": "etag",
             "aws_endpoint_url": access.endpoint,
             "aws_allow_http": access.endpoint and str(access.endpoint.startswith("http:")).lower(),
@@ -80,12 +84,29 @@ class DeltaFolder:
         return {name: value for name, value in options.items() if value}
 
     def errors_as(self, kind: type[PcaqsError], verb: str) -> AbstractContextManager[None]:
-        return translated(kind, f"{verb} {self.address}", _is_certain)
+        """Raise `kind` for a permanent failure of delta-rs, and TransientError for any other."""
+        return translated(kind, f"{verb} {self.address}", _is_permanent, reword=_without_rows)
+
+    @cached_property
+    def _bucket_region(self) -> str | None:
+        """delta-rs follows no redirect to a bucket that lies outside the connection's region."""
+        try:
+            answer = self.location.fs.call_s3(
+                "head_bucket", Bucket=self.location.path.split("/")[0]
+            )
+        except OSError as error:  # S3 names the region even when it denies the request.
+            answer = getattr(error.__cause__, "response", {})
+        return answer.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("x-amz-bucket-region")
 
 
-def _is_certain(error: Exception) -> bool:
+def _without_rows(message: str) -> str:
+    """delta-rs shows the rows that break a constraint, and the value that a cast fails on."""
+    return re.sub(r"(Preview of invalid data|(?<=Cast error):).*", "", message, flags=re.DOTALL)
+
+
+def _is_permanent(error: Exception) -> bool:
     if _OUTAGE.search(str(error)):
         return False
     ours = isinstance(error, DeltaError | ValueError) and not isinstance(error, CommitFailedError)
     from_the_store = re.search(r"Generic \w+ error", str(error))
-    return bool(_CERTAIN.search(str(error))) or (ours and not from_the_store)
+    return bool(_PERMANENT.search(str(error))) or (ours and not from_the_store)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,89 +13,148 @@ from threading import Lock
 from typing import Any
 
 import pyarrow as pa
+from duckdb import DataError, IntegrityError, InvalidInputException, TransactionException
 
-from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config import OutputConfig
+from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.errors import DestinationError
 from pcaqs_airflow.io import conversion
 from pcaqs_airflow.io.address import Address
-from pcaqs_airflow.io.declared import declared_type
+from pcaqs_airflow.io.declared import declared_type, lists_values, without_declared_type
 from pcaqs_airflow.io.duckdb import connection as duckdb
-from pcaqs_airflow.io.loading import loaded
+from pcaqs_airflow.io.loading import as_stream, staged_tables
 from pcaqs_airflow.io.parquet.local_file import LocalFile
-from pcaqs_airflow.io.sink import ExistingOutput, ShouldWrite, StagedSample
+from pcaqs_airflow.io.partitioning import check_partition_by
+from pcaqs_airflow.io.sink import ExistingOutput, Replacement, ShouldWrite, StagedSample
 from pcaqs_airflow.io.sql import statements as sql
-from pcaqs_airflow.io.sql.replacing import STAGING, Existing, SqlTable, occupant_of, require_table
+from pcaqs_airflow.io.sql.existing_table import ExistingTable
+from pcaqs_airflow.io.sql.replacing import STAGING, SqlTable, require_table, rows_rejected
 from pcaqs_airflow.storage import Connections
 
 _ONE_WRITER = Lock()  # The file's lock keeps out other processes only.
-_THIS_TABLE = """database_name = current_database()
-    AND lower(schema_name) = lower($1) AND lower(table_name) = lower($2)"""
+_IN_THIS_SCHEMA = "database_name = current_database() AND lower(schema_name) = lower($1)"
+_HASH_TEXT = "md5_number_lower({}) >> 16"
+# These are the only messages about rows that quote none of their values.
+_HARMLESS = re.compile(r"Constraint Error: ((NOT NULL|CHECK) constraint failed.*)")
 
 
-def open_sink(address: Address, settings: Settings, connections: Connections) -> DuckDBSink:
+def open_sink(address: Address, output: OutputConfig, connections: Connections) -> DuckDBSink:
+    """The table that `address` names."""
     require_table(address)
-    return DuckDBSink(duckdb.DuckDBTable(address))
+    return DuckDBSink(duckdb.DuckDBTable(address), output)
 
 
 @dataclass(frozen=True)
 class DuckDBSink:
+    """Writers take turns, since only one process can have the file open for writing."""
+
     place: duckdb.DuckDBTable
+    output: OutputConfig
     single_file = False
 
     def check(self, schema: pa.Schema) -> None:
         LocalFile(self.place.file).check_folder()
+        check_partition_by(schema, self.output.partition_by)
         with duckdb.errors_as(DestinationError, f"write {self.place}"):
             _sql_types(schema)
+        if not self.place.file.exists():
+            return
+        with self._open("write", read_only=True) as connection:
+            self._table(connection, schema).check(schema)
+            children = duckdb.rows(
+                connection,
+                f"""SELECT table_name FROM duckdb_constraints() WHERE {_IN_THIS_SCHEMA}
+                AND lower(referenced_table) = lower($2) AND lower(table_name) <> lower($2)""",
+                self.place.schema_and_name(connection),
+            )
+        if children:
+            raise DestinationError(
+                f"The rows of {self.place} cannot be replaced: the table {children[0][0]} points "
+                "at them, through a foreign key. Drop that key, or publish elsewhere."
+            )
 
     def existing_output(self) -> ExistingOutput | None:
         if not self.place.file.exists():
             return None
-        with (
-            duckdb.errors_as(DestinationError, f"look at {self.place}"),
-            self.place.open(read_only=True) as connection,
-        ):
-            existing = self._existing(connection)
-        return occupant_of(existing)
+        with self._open("look at", read_only=True) as connection:
+            return self._table(connection, pa.schema([])).state().existing()
 
-    def publish(self, sample: StagedSample, should_write: ShouldWrite) -> None:
+    def publish(
+        self, sample: StagedSample, should_write: ShouldWrite, engine: Engine | None = None
+    ) -> Replacement:
         schema = _stored(sample.schema)
         if not self.place.file.exists():
             _create_database(LocalFile(self.place.file))
-        with (
-            duckdb.errors_as(DestinationError, f"write {self.place}"),
-            _ONE_WRITER,
-            self.place.open(read_only=False) as connection,
-        ):
+        with self._open("write", read_only=False) as connection, _without_values(self.place):
             connection.begin()
-            existing = self._existing(connection)
-            if not should_write(occupant_of(existing)):
-                return
-            run = partial(duckdb.rows, connection)
-            with loaded(sample, schema) as batches:
+            table = self._table(connection, schema)
+            tables = (conversion.convert(rows, schema) for rows in staged_tables(sample))
+            with as_stream(tables, schema) as batches:
                 connection.register("pcaqs_sample", batches)
-                run(f"CREATE TEMPORARY TABLE {STAGING} AS FROM pcaqs_sample")
-            ((database,),) = run("SELECT current_database()")
-            name = [database, *self.place.schema_and_name(connection)]
-            run(f"CREATE SCHEMA IF NOT EXISTS {sql.qualified(name[:2])}")
-            table = SqlTable(sql.qualified(name), run, run)
-            table.replace(_spelled_as(existing, schema), _sql_types(sample.schema), sample.marker)
-            run("COMMIT")
+                table.run(f"CREATE TEMPORARY TABLE {STAGING} AS FROM pcaqs_sample")
+            types = _sql_types(_without_new_enums(sample.schema, connection))
+            plan = table.replace(sample, types, should_write)
+            table.run("COMMIT")
+        return plan
 
-    def _existing(self, connection: duckdb.Connection) -> Existing | None:
-        name = self.place.schema_and_name(connection)
+    @contextmanager
+    def _open(self, verb: str, read_only: bool) -> Iterator[duckdb.Connection]:
+        with (
+            duckdb.errors_as(DestinationError, f"{verb} {self.place}"),
+            _ONE_WRITER,
+            self.place.open(read_only=read_only) as connection,
+        ):
+            if not read_only:
+                names = self._names(connection)
+                connection.execute(f"CREATE SCHEMA IF NOT EXISTS {sql.qualified(names[:2])}")
+            yield connection
+
+    def _names(self, connection: duckdb.Connection) -> list[str]:
+        ((database,),) = duckdb.rows(connection, "SELECT current_database()")
+        return [database, *self.place.schema_and_name(connection)]
+
+    def _table(self, connection: duckdb.Connection, schema: pa.Schema) -> SqlTable:
+        names, run = self._names(connection), partial(duckdb.rows, connection)
 
         def ask(columns: str, catalog: str) -> list[Any]:
-            query = f"SELECT {columns} FROM {catalog}() WHERE {_THIS_TABLE}"
-            return duckdb.rows(connection, query, name)
+            condition = f"{_IN_THIS_SCHEMA} AND lower(table_name) = lower($2)"
+            return run(f"SELECT {columns} FROM {catalog}() WHERE {condition}", names[1:])
 
-        columns = ask("column_name, data_type, column_default, is_generated", "duckdb_columns")
-        if not columns:
-            return None
-        comments = ask("comment", "duckdb_tables")
-        if not comments:
-            raise DestinationError(f"{self.place} is a view. Name a table.")
-        # DuckDB lets no trigger write to its own table.
-        return Existing.of(comments[0][0], columns, has_triggers=False)
+        existing = None
+        if columns := ask("column_name, data_type, column_default, is_generated", "duckdb_columns"):
+            if not (comments := ask("comment", "duckdb_tables")):
+                raise DestinationError(f"{self.place} is a view. Name a table.")
+            # DuckDB lets no trigger write to its own table.
+            existing = ExistingTable.of(comments[0][0], columns, has_triggers=False)
+            existing = _spelled_as(existing, schema)
+        return SqlTable(sql.qualified(names), existing, self.output, run, run, _HASH_TEXT)
+
+
+@contextmanager
+def _without_values(place: duckdb.DuckDBTable) -> Iterator[None]:
+    try:
+        yield
+    except (DataError, IntegrityError, InvalidInputException, TransactionException) as error:
+        if not duckdb.is_permanent(error):
+            raise
+        cause = "it breaks a unique or foreign key"
+        if harmless := _HARMLESS.match(str(error)):
+            cause = harmless[1]
+        elif isinstance(error, DataError | InvalidInputException):
+            cause = "a value does not fit its column's type"
+        raise rows_rejected(place, cause) from None
+
+
+def _without_new_enums(schema: pa.Schema, connection: duckdb.Connection) -> pa.Schema:
+    """An enum lists values that were not sampled, so it goes only where it is known already."""
+    query = "SELECT DISTINCT data_type FROM duckdb_columns() WHERE data_type LIKE '%ENUM(%'"
+    known = {kind for (kind,) in duckdb.rows(connection, f"{query} AND NOT internal")}
+    return pa.schema(
+        without_declared_type(f)
+        if lists_values(f) and declared_type(f, "duckdb") not in known
+        else f
+        for f in schema
+    )
 
 
 def _create_database(target: LocalFile) -> None:
@@ -108,16 +169,18 @@ def _create_database(target: LocalFile) -> None:
             file.write(empty.read_bytes())
 
 
-def _spelled_as(existing: Existing | None, schema: pa.Schema) -> Existing | None:
+def _spelled_as(existing: ExistingTable, schema: pa.Schema) -> ExistingTable:
     """DuckDB ignores case, so a column `ID` takes the sample's `id`."""
-    spelling = {name.casefold(): name for name in schema.names}
+    names = [*((existing.record and existing.record.columns) or ()), *schema.names]
+    spelling = {name.casefold(): name for name in names}
 
     def spelled(name: str) -> str:
         return spelling.get(name.casefold(), name)
 
-    return existing and replace(
+    return replace(
         existing,
         types={spelled(name): kind for name, kind in existing.types.items()},
+        self_filling=set(map(spelled, existing.self_filling)),
         generated=set(map(spelled, existing.generated)),
     )
 

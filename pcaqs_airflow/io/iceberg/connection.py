@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from pcaqs_airflow.io.sql.statements import name_parts
 from pcaqs_airflow.redaction import is_secret
 from pcaqs_airflow.storage import Connections
 
-_CERTAIN = (
+_PERMANENT = (
     ValueError,
     TypeError,
     NotImplementedError,
@@ -39,6 +39,16 @@ _CERTAIN = (
 )
 
 
+@cache
+def keep_nested_nulls() -> None:
+    """Call this before PyIceberg reads or writes rows, in the process that does so.
+
+    PyIceberg turns a null list or map of structs into an empty one, and offers no hook.
+    """
+    for name in ("list", "map"):
+        setattr(ArrowProjectionVisitor, name, _keeping_nulls(getattr(ArrowProjectionVisitor, name)))
+
+
 def _keeping_nulls(visit: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(visit)
     def visit_and_mend(visitor: Any, kind: Any, original: Any, *children: Any) -> Any:
@@ -49,12 +59,6 @@ def _keeping_nulls(visit: Callable[..., Any]) -> Callable[..., Any]:
         return rebuilt.take(pa.array(np.arange(len(nulls)), mask=nulls))
 
     return visit_and_mend
-
-
-# PyIceberg turns a null list or map of structs into an empty one, on reading and on writing,
-# and offers no hook.
-for _name in ("list", "map"):
-    setattr(ArrowProjectionVisitor, _name, _keeping_nulls(getattr(ArrowProjectionVisitor, _name)))
 
 
 @dataclass(frozen=True)
@@ -77,22 +81,26 @@ class IcebergTable:
 
     @property
     def identifier(self) -> tuple[str, ...]:
+        """The table's namespace and name."""
         return tuple(name_parts(self.address.path.partition("/")[2].replace("/", ".")))
 
     @contextmanager
     def catalog(self, kind: type[PcaqsError], verb: str) -> Iterator[Catalog]:
+        """The open catalog. A permanent failure while it is open is raised as `kind`."""
+        keep_nested_nulls()
         conn_id, _, name = self.address.path.partition("/")[0].rpartition("@")
         extras = self.connections.connection(conn_id).extra_dejson if conn_id else {}
         properties = {key: str(value) for key, value in {**extras, **self.address.options}.items()}
         properties.pop("snapshot", None)
         secrets = [value for key, value in properties.items() if is_secret(key)]
         with (
-            translated(kind, f"{verb} {self}", lambda error: isinstance(error, _CERTAIN), secrets),
+            translated(kind, f"{verb} {self}", lambda e: isinstance(e, _PERMANENT), secrets),
             closing(load_catalog(name or conn_id or None, **properties)) as catalog,
         ):
             yield catalog
 
     def load(self, catalog: Catalog) -> Table | None:
+        """The table as it is now, or None if there is no such table."""
         try:
             return catalog.load_table(self.identifier)
         except (exceptions.NoSuchTableError, exceptions.NoSuchNamespaceError):

@@ -1,47 +1,64 @@
-"""One Parquet file, which any reader opens directly."""
+"""One Parquet file as a destination, which any reader opens directly."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 
+from pcaqs_airflow.config import OutputConfig
+from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.errors import AccessError, DestinationError, SettingsError, SourceError
-from pcaqs_airflow.io.loading import copy_verified, until_committed
+from pcaqs_airflow.io.loading import copy_verified, staged_tables, until_committed
 from pcaqs_airflow.io.parquet.files import open_parquet
 from pcaqs_airflow.io.parquet.local_file import LocalFile
+from pcaqs_airflow.io.parquet.rows_to_file import write_parquet
 from pcaqs_airflow.io.sink import (
     MARKER_KEY,
     ExistingOutput,
     PublicationMarker,
+    Replacement,
     ShouldWrite,
     StagedSample,
 )
+from pcaqs_airflow.io.table_state import WHOLE_TABLE, PublicationRecord, TableState
 from pcaqs_airflow.redaction import redact
 from pcaqs_airflow.storage import S3_SCHEMES, Connections, Location, locate, only_over, version_of
+
+Info = Mapping[str, Any]
+Fill = Callable[[IO[bytes], PublicationMarker], None]
+"""Writes a Parquet file that has the given marker."""
+
+_UNREADABLE = TableState(rows={WHOLE_TABLE: 1})
 
 
 @dataclass(frozen=True)
 class ParquetSink:
+    """A file that is replaced whole, under a lock or by a conditional upload."""
+
     place: Location
     single_file = True
 
     @classmethod
     def at(cls, uri: str, connections: Connections) -> ParquetSink:
+        """The file that `uri` names."""
         if not uri.lower().endswith(".parquet"):
             raise SettingsError(
                 f"The destination {redact(uri)} is neither a file ending in .parquet nor a table "
-                "(postgresql://, duckdb://, delta://, iceberg:// or sql://)."
+                "(postgresql://, duckdb://, delta://, iceberg:// or sql://). "
+                "A folder needs partition_by."
             )
         return cls(locate(uri, connections))
 
     def check(self, schema: pa.Schema) -> None:
         """The staged sample is already Parquet, so only the path can be wrong."""
         if (info := self.place.info()) and info["type"] == "directory":
-            raise DestinationError(f"{self.place} is a folder. Remove it, or choose another name.")
+            raise DestinationError(
+                f"{self.place} is a folder. Give partition_by, or choose another name."
+            )
         if self.place.is_local:
             LocalFile(self.place.path).check_folder()
         elif self.place.scheme in S3_SCHEMES and not info:
@@ -50,64 +67,83 @@ class ParquetSink:
                     raise DestinationError(f"The bucket of {self.place} is missing. Create it.")
 
     def existing_output(self) -> ExistingOutput | None:
-        return self._look()[0]
+        return self.look()[0].existing()
 
-    def publish(self, sample: StagedSample, should_write: ShouldWrite) -> None:
-        self.check(sample.schema)
-        if len(sample.parts) > 1:
-            raise DestinationError(
-                f"This sample was staged in parts, for a table, and {self.place} is one file. "
-                "Clear the sample task and those after it, with this destination."
-            )
-        with self.place.faults_sorted("write"):
-            if self.place.is_local:
-                self._publish_locally(sample, should_write)
+    def publish(
+        self, sample: StagedSample, should_write: ShouldWrite, engine: Engine | None = None
+    ) -> Replacement:
+        def fill(file: IO[bytes], marker: PublicationMarker) -> None:
+            if sample.restored or len(sample.parts) != 1:
+                write_parquet(file, sample.schema, marker, staged_tables(sample))
             else:
-                until_committed(lambda: self._try_upload(sample, should_write), self.place)
+                copy_verified(sample, *sample.parts, to=file)
 
-    def _look(self) -> tuple[ExistingOutput | None, Mapping[str, Any] | None]:
-        """The existing and its details, read again if it is replaced meanwhile."""
+        self.check(sample.schema)
+        return self.replace(sample, should_write, fill)
+
+    def replace(self, sample: StagedSample, should_write: ShouldWrite, fill: Fill) -> Replacement:
+        """Decide, and then let `fill` write the file, with no other writer in between."""
+
+        def decide(state: TableState) -> Replacement:
+            return state.plan(sample, [WHOLE_TABLE], OutputConfig(), should_write)
+
+        with self.place.faults_sorted("write"):
+            if not self.place.is_local:
+                return until_committed(lambda: self._try_upload(decide, fill), self.place)
+            target = LocalFile(self.place.path)
+            with target.locked():
+                if (plan := decide(self.look()[0])).written:
+                    with target.replaced() as file:
+                        fill(file, plan.written[WHOLE_TABLE])
+            return plan
+
+    def look(self) -> tuple[TableState, Info | None]:
+        """What the file holds, and the store's details of that version of it."""
         info = self.place.info()
         while info and info["type"] != "directory":
             try:
-                with open_parquet(self.place, size=info["size"]) as parquet:
-                    marker = PublicationMarker.from_json(
-                        (parquet.metadata.metadata or {}).get(MARKER_KEY.encode())
-                    )
+                state = self._state(info["size"])
             except (SourceError, FileNotFoundError):
-                marker = None
+                state = _UNREADABLE
             except OSError:  # S3 refuses to go on with a file that has been replaced.
-                if self._is_still(info):
+                if self.is_still(info):
                     raise
-                marker = None
-            if self._is_still(info):
-                return ExistingOutput(marker), info
+                state = _UNREADABLE
+            if self.is_still(info):
+                return state, info
             info = self.place.info()
-        return (ExistingOutput(None) if info else None), None
+        return (_UNREADABLE if info else TableState()), None
 
-    def _publish_locally(self, sample: StagedSample, should_write: ShouldWrite) -> None:
-        target = LocalFile(self.place.path)
-        with target.locked():
-            if should_write(self.existing_output()):
-                with target.replaced() as file:
-                    copy_verified(sample, *sample.parts, to=file)
-
-    def _try_upload(self, sample: StagedSample, should_write: ShouldWrite) -> bool:
-        existing, seen = self._look()
-        if not should_write(existing):
-            return True
-        try:
-            with self.place.create(**only_over(self.place.scheme, seen)) as file:
-                copy_verified(sample, *sample.parts, to=file)
-                # In a store that takes no conditions, this leaves a rival only the commit itself.
-                if not self._is_still(seen):
-                    raise FileExistsError(str(self.place))
-        except OSError:
-            if self._is_still(seen):
-                raise
-            return False
-        return True
-
-    def _is_still(self, seen: Mapping[str, Any] | None) -> bool:
+    def is_still(self, seen: Info | None) -> bool:
+        """Whether nobody has written the file since the store gave the details `seen`."""
         now = self.place.info()
         return version_of(now) == version_of(seen) if now and seen else now == seen
+
+    def _state(self, size: int) -> TableState:
+        if not size:
+            return TableState()
+        with open_parquet(self.place, size=size) as parquet:
+            footer, columns = parquet.metadata, parquet.schema_arrow.names
+        record = PublicationRecord.from_json((footer.metadata or {}).get(MARKER_KEY.encode()))
+        rows = {WHOLE_TABLE: footer.num_rows} if footer.num_rows else {}
+        written = record.checksums.get(WHOLE_TABLE) if record else None
+        changed = rows if written and written != str(footer.num_rows) else {}
+        return TableState(record, columns, (), rows, changed)
+
+    def _try_upload(
+        self, decide: Callable[[TableState], Replacement], fill: Fill
+    ) -> Replacement | None:
+        state, seen = self.look()
+        if not (plan := decide(state)).written:
+            return plan
+        try:
+            with self.place.create(**only_over(self.place.scheme, seen)) as file:
+                fill(file, plan.written[WHOLE_TABLE])
+                # Some stores take no conditions. There, only the commit itself is unguarded.
+                if not self.is_still(seen):
+                    raise FileExistsError(str(self.place))
+        except OSError:
+            if self.is_still(seen):
+                raise
+            return None
+        return plan

@@ -6,20 +6,25 @@ DELETE and INSERT, unlike TRUNCATE or a rename, show every reader one whole samp
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pyarrow as pa
 
-from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config import OutputConfig
+from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.errors import DestinationError
 from pcaqs_airflow.io import conversion
 from pcaqs_airflow.io.address import Address
 from pcaqs_airflow.io.declared import EXACT_NUMERIC, declared_type
-from pcaqs_airflow.io.loading import loaded
+from pcaqs_airflow.io.loading import as_stream, staged_tables
+from pcaqs_airflow.io.postgres import obstacles
 from pcaqs_airflow.io.postgres.connection import PostgresTable, Session, check_name_lengths
-from pcaqs_airflow.io.sink import ExistingOutput, ShouldWrite, StagedSample
+from pcaqs_airflow.io.sink import ExistingOutput, Replacement, ShouldWrite, StagedSample
 from pcaqs_airflow.io.sql import statements as sql
-from pcaqs_airflow.io.sql.replacing import STAGING, Existing, SqlTable, occupant_of, require_table
+from pcaqs_airflow.io.sql.existing_table import ExistingTable
+from pcaqs_airflow.io.sql.replacing import STAGING, SqlTable, require_table, rows_rejected
 from pcaqs_airflow.storage import Connections
 
 _MOST_COLUMNS = 1600
@@ -43,69 +48,96 @@ _SQL_TYPES = {
 }
 # Quoted names, words, and modifiers made of numbers: nothing that could end a statement.
 _TYPE_NAME = re.compile(r'(?:"[^"]+"|[\w. ]|\([\w, -]+\)|\[\])+')
-# Why the rows of the table $1 may not be replaced. Each query names what is in the way.
-_OBSTACLES = {
-    """WITH own (id) AS (
-        SELECT to_regclass($1) UNION SELECT relid FROM pg_partition_tree(to_regclass($1)))
-    SELECT conname FROM pg_constraint
-    WHERE confrelid IN (TABLE own) AND conrelid NOT IN (TABLE own)
-    AND confdeltype IN ('c', 'n', 'd')
-    """: "that would change another table, through the foreign key {}. Drop that key",
-    """SELECT relname FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid
-    WHERE inhparent = to_regclass($1) AND NOT relispartition
-    """: "that would empty another table, {}, which inherits from it. Detach that table",
-    """SELECT pg_get_userbyid(relowner) FROM pg_class
-    WHERE oid = to_regclass($1) AND NOT pg_has_role(relowner, 'USAGE')
-    """: "only its owner, {}, may marker it. Connect as a member of that role",
-    """SELECT current_user WHERE row_security_active(to_regclass($1))
-    """: "row security may hide old rows from {}. Set NO FORCE ROW LEVEL SECURITY",
+_HASH_TEXT = "('x' || left(md5({}), 12))::bit(48)::bigint"
+# These classes of SQLSTATE are about the server or the statement. Any other may quote a row.
+_NOT_ABOUT_ROWS = ("08", "0A", "25", "2B", "3D", "3F", "40", "42", "53", "55", "57", "58", "XX")
+_CAUSES = {
+    "22": "a value does not fit its column's type",
+    "23": "it breaks a constraint",
+    "23502": "it has a null that the table does not allow",
+    "23503": "it breaks a foreign key",
+    "23505": "it has a duplicate key",
+    "23514": "it fails a check, or fits no partition",
 }
 
 
-def open_sink(address: Address, settings: Settings, connections: Connections) -> PostgresSink:
+def open_sink(address: Address, output: OutputConfig, connections: Connections) -> PostgresSink:
+    """The table that `address` names."""
     require_table(address)
-    return PostgresSink(PostgresTable(address, connections))
+    return PostgresSink(PostgresTable(address, connections), output)
 
 
 @dataclass(frozen=True)
 class PostgresSink:
+    """Writers take turns, under locks that do not hold up readers."""
+
     place: PostgresTable
+    output: OutputConfig
     single_file = False
 
     def check(self, schema: pa.Schema) -> None:
-        with self.place.transaction(DestinationError, "write") as session:
-            name = self._name(session)
-            self._check_replaceable(session, name)
-            self._types(session, schema, self._existing(session, name))
+        with self._transaction("write") as session:
+            table = self._table(session)
+            obstacles.check_replaceable(session, table.name, self.place)
+            table.check(schema)
+            self._types(session, schema, table.existing)
 
     def existing_output(self) -> ExistingOutput | None:
-        with self.place.transaction(DestinationError, "look at") as session:
-            existing = self._existing(session, self._name(session))
-        return occupant_of(existing)
+        with self._transaction("look at", "REPEATABLE READ") as session:
+            return self._table(session).state().existing()
 
-    def publish(self, sample: StagedSample, should_write: ShouldWrite) -> None:
-        with self.place.transaction(DestinationError, "write") as session:
+    def publish(
+        self, sample: StagedSample, should_write: ShouldWrite, engine: Engine | None = None
+    ) -> Replacement:
+        with self._transaction("write") as session, _without_values(self.place):
             # The server frees both locks when a client dies, or falls silent for this long.
             session.run("SET LOCAL idle_in_transaction_session_timeout = '15min'")
-            session.run("SET LOCAL TimeZone = 'UTC'")
+            self._load(session, sample)
             bare = sql.name_parts(self.place.address.options["table"])[-1].lower()
             session.rows("SELECT pg_advisory_xact_lock(hashtext($1))::text", [f"pcaqs {bare}"])
-            name = self._name(session)
-            if self._existing(session, name):
-                session.run(f"LOCK TABLE {name} IN EXCLUSIVE MODE")  # Readers carry on.
-            existing = self._existing(session, name)
-            if not should_write(occupant_of(existing)):
-                return
-            self._check_replaceable(session, name)
-            types = self._types(session, sample.schema, existing)
-            schema = conversion.schema_for("PostgreSQL", sample.schema, _sent_as)
-            columns = ", ".join(f"{sql.quote(f.name)} {_sql_type(f.type)}" for f in schema)
-            session.run(f"CREATE TEMPORARY TABLE {STAGING} ({columns}) ON COMMIT DROP")
-            with loaded(sample, schema, conversion.check_finite) as batches:
-                session.fill(STAGING, batches)
-            table = SqlTable(name, session.run, session.rows, "OVERRIDING SYSTEM VALUE")
-            table.replace(existing, _wide_enough(session, types), sample.marker)
-            session.run("COMMIT")
+            if (table := self._table(session)).existing:
+                session.run(f"LOCK TABLE {table.name} IN EXCLUSIVE MODE")
+                table = self._table(session)
+            obstacles.check_replaceable(session, table.name, self.place)
+            obstacles.give_replica_identity(session, table.name)
+            types = _wide_enough(session, self._types(session, sample.schema, table.existing))
+            before = self._rows_by_own_partition(session, table)
+            plan = table.replace(sample, types, should_write)
+            if before and plan.cleared:
+                emptied = before.keys() - self._rows_by_own_partition(session, table)
+                erased = tuple(before[partition] for partition in emptied)
+                should_write(ExistingOutput(sample.marker, erased=erased))
+            if plan.cleared:
+                session.run("COMMIT")
+        return plan
+
+    @contextmanager
+    def _transaction(self, verb: str, isolation: str = "READ COMMITTED") -> Iterator[Session]:
+        with self.place.transaction(DestinationError, verb, isolation) as session:
+            # Checksums are made from the values' text, which must be the same in every session.
+            session.run("SET LOCAL TimeZone = 'UTC'; SET LOCAL bytea_output = 'hex'")
+            yield session
+
+    def _load(self, session: Session, sample: StagedSample) -> None:
+        self._types(session, sample.schema, self._table(session).existing)
+        schema = conversion.schema_for("PostgreSQL", sample.schema, _sent_as)
+        columns = ", ".join(f"{sql.quote(f.name)} {_sql_type(f.type)}" for f in schema)
+        session.run(f"CREATE TEMPORARY TABLE {STAGING} ({columns}) ON COMMIT DROP")
+        tables = (conversion.convert_finite(rows, schema) for rows in staged_tables(sample))
+        with as_stream(tables, schema) as batches:
+            session.fill(STAGING, batches)
+
+    def _rows_by_own_partition(self, session: Session, table: SqlTable) -> dict[str, int]:
+        """The user may have partitioned the table in PostgreSQL, by any expression."""
+        is_partitioned = "SELECT 1 FROM pg_partitioned_table WHERE partrelid = to_regclass($1)"
+        if self.output.replace or not session.rows(is_partitioned, [table.name]):
+            return {}
+        return dict(session.rows(f"SELECT tableoid::text, count(*) FROM {table.name} GROUP BY 1"))
+
+    def _table(self, session: Session) -> SqlTable:
+        name = self._name(session)
+        statements = session.run, session.rows, _HASH_TEXT, "OVERRIDING SYSTEM VALUE"
+        return SqlTable(name, self._existing(session, name), self.output, *statements)
 
     def _name(self, session: Session) -> str:
         written = self.place.address.options["table"]
@@ -120,7 +152,7 @@ class PostgresSink:
             )
         return sql.qualified(parts)
 
-    def _existing(self, session: Session, name: str) -> Existing | None:
+    def _existing(self, session: Session, name: str) -> ExistingTable | None:
         found = session.rows(
             """SELECT obj_description(oid, 'pg_class'), relkind IN ('r', 'p'),
                 relhastriggers OR relhasrules OR relhassubclass
@@ -139,18 +171,10 @@ class PostgresSink:
             ORDER BY attnum""",
             [name],
         )
-        return Existing.of(comment, columns, has_triggers)
-
-    def _check_replaceable(self, session: Session, name: str) -> None:
-        for query, reason in _OBSTACLES.items():
-            if found := session.rows(query, [name]):
-                raise DestinationError(
-                    f"The rows of {self.place} cannot be replaced: {reason.format(*found[0])}, "
-                    "or publish elsewhere."
-                )
+        return ExistingTable.of(comment, columns, has_triggers)
 
     def _types(
-        self, session: Session, schema: pa.Schema, existing: Existing | None
+        self, session: Session, schema: pa.Schema, existing: ExistingTable | None
     ) -> dict[str, str]:
         check_name_lengths(schema.names, DestinationError)
         if len(schema) > _MOST_COLUMNS:
@@ -174,6 +198,23 @@ class PostgresSink:
             else:
                 types[field.name] = plain
         return types
+
+
+@contextmanager
+def _without_values(place: PostgresTable) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        state = getattr(error, "sqlstate", None)
+        if not state or state.startswith(_NOT_ABOUT_ROWS):
+            raise
+        details = dict(getattr(error, "details", ()))
+        names = (details.get(f"PG_DIAG_{part}_NAME".encode()) for part in ("CONSTRAINT", "COLUMN"))
+        where = [name.decode() for name in names if name]
+        cause = _CAUSES.get(state) or _CAUSES.get(state[:2], "a trigger or an index refuses it")
+        raise rows_rejected(
+            place, f"{cause} ({', '.join([*where, f'SQLSTATE {state}'])})"
+        ) from None
 
 
 def _wide_enough(session: Session, types: dict[str, str]) -> dict[str, str]:

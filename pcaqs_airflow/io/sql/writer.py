@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from pcaqs_airflow.config import Settings
+from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.errors import DestinationError, SettingsError
 from pcaqs_airflow.io.address import Address
 from pcaqs_airflow.io.parquet.writer import ParquetSink
-from pcaqs_airflow.io.sink import ExistingOutput, ShouldWrite, StagedSample
+from pcaqs_airflow.io.sink import ExistingOutput, Replacement, ShouldWrite, StagedSample
 from pcaqs_airflow.io.sql.connection import Warehouse
 from pcaqs_airflow.storage import Connections, Location
 
@@ -47,10 +48,14 @@ class LoadingSink:
     def existing_output(self) -> ExistingOutput | None:
         return self.file.existing_output()
 
-    def publish(self, sample: StagedSample, should_write: ShouldWrite) -> None:
+    def publish(
+        self, sample: StagedSample, should_write: ShouldWrite, engine: Engine | None = None
+    ) -> Replacement:
         statements = self.settings.require("load_sql")
-        self.file.publish(sample, should_write)
+        done = self.file.publish(sample, should_write)
         # A retry finds its file in place, and cannot know whether the load was committed.
-        if self.existing_output() == ExistingOutput(sample.marker):
+        existing = self.existing_output()
+        if existing and existing.marker and existing.marker.sample_id == sample.marker.sample_id:
             with self.warehouse.hook(DestinationError, "run load_sql") as hook:
                 hook.run(statements, autocommit=False, split_statements=True)
+        return done

@@ -1,0 +1,190 @@
+"""A folder as a destination, with one Parquet file for each partition."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import IO
+
+import pyarrow as pa
+
+from pcaqs_airflow.config import OutputConfig
+from pcaqs_airflow.engines import Engine
+from pcaqs_airflow.errors import DestinationError, SettingsError
+from pcaqs_airflow.io import partitioning
+from pcaqs_airflow.io.loading import check_partition_count, gathered, staged_tables
+from pcaqs_airflow.io.parquet.local_file import LocalFile
+from pcaqs_airflow.io.parquet.rows_to_file import write_parquet
+from pcaqs_airflow.io.parquet.writer import ParquetSink
+from pcaqs_airflow.io.sink import (
+    ExistingOutput,
+    PublicationMarker,
+    Replacement,
+    ShouldWrite,
+    Sink,
+    StagedSample,
+)
+from pcaqs_airflow.io.table_state import WHOLE_TABLE, PublicationRecord, TableState
+from pcaqs_airflow.storage import Connections, Location, locate
+
+_FILE_NAME = "sample.parquet"
+_FOOTERS_READ_TOGETHER = 16
+_SCHEMA_COPIES = (b"org.apache.spark.sql.parquet.row.metadata", b"parquet.avro.schema")
+
+
+def open_sink(uri: str, output: OutputConfig, connections: Connections) -> Sink:
+    """The Parquet file or the partitioned folder that `uri` names."""
+    place = locate(uri, connections)
+    # Rollback and pruning know only the destination's name, and not how it is partitioned.
+    info = None if output.partition_by or uri.lower().endswith(".parquet") else place.info()
+    if output.partition_by or (info and info["type"] == "directory"):
+        return FolderSink(place, output)
+    return ParquetSink.at(uri, connections)
+
+
+@dataclass(frozen=True)
+class FolderSink:
+    """Each file is replaced atomically and has its own marker. The folder as a whole is not."""
+
+    place: Location
+    output: OutputConfig
+    single_file = False
+
+    def check(self, schema: pa.Schema) -> None:
+        self._require_partition_by()
+        partitioning.check_partition_by(schema, self.output.partition_by)
+        if hidden := [name for name in self.output.partition_by if name.startswith(("_", "."))]:
+            raise DestinationError(
+                f"partition_by names {hidden[0]!r}, and readers skip folders that begin with _ or "
+                "a dot. Rename the column, or publish to a table."
+            )
+        if (info := self.place.info()) and info["type"] == "file":
+            raise DestinationError(f"{self.place} is a file, and partition_by needs a folder.")
+        ParquetSink(self.place / _FILE_NAME).check(schema)
+        self._state(self._files(), ()).check_layout(self.output, self.place)
+
+    def existing_output(self) -> ExistingOutput | None:
+        files = self._files()
+        return self._state(files, files).existing()
+
+    def publish(
+        self, sample: StagedSample, should_write: ShouldWrite, engine: Engine | None = None
+    ) -> Replacement:
+        self.check(sample.schema)
+        lock = (
+            LocalFile((self.place / "folder").path).locked if self.place.is_local else nullcontext
+        )
+        with tempfile.TemporaryFile() as scratch, lock():
+            files = self._files()
+            rows = _RowsByPartition(scratch, sample, self._state(files, ()).layout_for(self.output))
+            is_partial = self.output.replace == "partitions" and not sample.withdraws
+            state = self._state(files, rows.keys if is_partial else files)
+            state.check_layout(self.output, self.place)
+            plan = state.plan(sample, rows.keys, self.output, should_write)
+            written, skipped = dict(plan.written), dict(plan.skipped)
+            for key, marker in plan.written.items():
+                unless_changed = partial(_decide_again, state.marker(key), should_write)
+                one = replace(sample, marker=marker)
+                done = self._file(key).replace(one, unless_changed, partial(rows.write, key))
+                if not done.written:
+                    del written[key]
+                    skipped[key] = done.skipped[WHOLE_TABLE]
+            for key in (*written, *plan.removed):
+                self._remove_old_files(key, files.get(key, []), state, key in plan.removed)
+        return replace(plan, written=written, skipped=skipped)
+
+    def _require_partition_by(self) -> None:
+        if not self.output.partition_by:
+            raise SettingsError(
+                f"The destination {self.place} is a folder. Give partition_by, or name a file "
+                "that ends in .parquet."
+            )
+
+    def _file(self, key: str) -> ParquetSink:
+        return ParquetSink(self.place / key / _FILE_NAME)
+
+    def _files(self) -> dict[str, list[str]]:
+        """The paths in each partition. Other files are refused, so that none is ever deleted."""
+        files = defaultdict(list)
+        for path in self.place.files():
+            *folders, name = parts = path[len(self.place.path) + 1 :].split("/")
+            if not name or any(part.startswith(("_", ".")) for part in parts):
+                continue
+            if not (folders and all("=" in part for part in folders) and name.endswith(".parquet")):
+                self._require_partition_by()
+                raise DestinationError(
+                    f"The destination {self.place} holds {'/'.join(parts)}, which is not a "
+                    "Parquet file in a partition's folder. Choose a folder for the sample alone."
+                )
+            files["/".join(folders)].append(path)
+        return dict(files)
+
+    def _state(self, files: dict[str, list[str]], wanted: Collection[str]) -> TableState:
+        """Only the partitions in `wanted` have their footers read. The rest get no marker."""
+        keys = [key for key in wanted if files.get(key) == [self._file(key).place.path]]
+        with ThreadPoolExecutor(_FOOTERS_READ_TOGETHER) as pool:
+            found = dict(pool.map(lambda key: (key, self._file(key).existing_output()), keys))
+        rows = dict.fromkeys(files, 1) | {key: held.rows for key, held in found.items() if held}
+        markers = {key: held.marker for key, held in found.items() if held and held.marker}
+        record = next((PublicationRecord(m, partitions=markers) for m in markers.values()), None)
+        layouts = {tuple(partitioning.values_of(key)) for key in files}
+        return TableState(record, (), layouts.pop() if len(layouts) == 1 else (), rows)
+
+    def _remove_old_files(self, key: str, paths: list[str], seen: TableState, whole: bool) -> None:
+        """Remove other writers' files of a partition, and ours too if the `whole` of it goes."""
+        own = self._file(key)
+        old = [path for path in paths if path != own.place.path]
+        now = own.existing_output() if whole else None
+        if whole and not (now and now.marker and now.marker != seen.marker(key) and not old):
+            old.append(own.place.path)
+        if old:
+            (self.place / key.partition("/")[0]).remove(old)
+
+
+def _decide_again(
+    seen: PublicationMarker | None, should_write: ShouldWrite, now: ExistingOutput | None
+) -> bool:
+    """An object store has no lock, so another run may have written the file since the decision."""
+    return now is None or now.marker == seen or should_write(now)
+
+
+class _RowsByPartition:
+    """The sample in a scratch file, from which each partition's rows can be read alone."""
+
+    def __init__(self, scratch: IO[bytes], sample: StagedSample, layout: list[str]) -> None:
+        self._scratch, self._schema = scratch, _without(sample.schema, layout)
+        self._spans: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        for table in gathered(staged_tables(sample)):
+            for key, rows in partitioning.split(table, layout):
+                buffer, rows = pa.BufferOutputStream(), rows.drop_columns(layout)
+                with pa.ipc.new_stream(buffer, rows.schema) as writer:
+                    writer.write_table(rows)
+                self._spans[key].append((scratch.tell(), scratch.write(buffer.getvalue())))
+                check_partition_count(self._spans)
+        self.keys = sorted(self._spans)
+
+    def write(self, key: str, file: IO[bytes], marker: PublicationMarker) -> None:
+        write_parquet(file, self._schema, marker, self._tables(key))
+
+    def _tables(self, key: str) -> Iterator[pa.Table]:
+        for start, size in self._spans[key]:
+            self._scratch.seek(start)
+            yield pa.ipc.open_stream(self._scratch.read(size)).read_all()
+
+
+def _without(schema: pa.Schema, names: list[str]) -> pa.Schema:
+    """Readers trust a footer's copy of the schema, which must not name the partition columns."""
+    notes = {
+        key: note for key, note in (schema.metadata or {}).items() if key not in _SCHEMA_COPIES
+    }
+    if pandas := schema.pandas_metadata:
+        pandas["columns"] = [one for one in pandas["columns"] if one["field_name"] not in names]
+        pandas["index_columns"] = [one for one in pandas["index_columns"] if one not in names]
+        notes[b"pandas"] = json.dumps(pandas).encode()
+    return pa.schema([field for field in schema if field.name not in names], notes)

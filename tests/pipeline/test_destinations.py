@@ -1,0 +1,110 @@
+"""What whole runs may replace, and how partitions are backfilled, pinned and rolled back."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+import pytest
+from deltalake import DeltaTable
+
+from pcaqs_airflow.config import Settings
+from pcaqs_airflow.errors import DestinationError, SettingsError
+from pcaqs_airflow.pipeline import Job, run_job
+from pcaqs_airflow.runs.rollback import rollback
+from tests.io.support import CONNECTIONS, write
+
+DAILY = {"partition_by": "day", "replace": "partitions"}
+
+
+class Lake:
+    """A source of three days, and jobs that sample it."""
+
+    def __init__(self, folder, destination):
+        self.folder, self.destination, self.count = folder, destination, 0
+        values = np.random.default_rng(0).normal(size=900)
+        write(folder / "in.parquet", {"day": np.arange(900) % 3 + 1, "x": values})
+
+    def run(self, day=None, job="job", name=None, **options):
+        self.count += 1
+        defaults = {"source": self.folder / "in.parquet", "workdir": self.folder / "work"}
+        defaults |= {"destination": self.destination, "rate": 0.1, "seed": self.count}
+        if day:
+            defaults |= {"where": "day = :day", "params": {"day": day}, "as_of": f"2020-01-0{day}"}
+        name = f"{job}/{name or f'run{self.count}'}"
+        return run_job(Job.open({**defaults, **options}, name, CONNECTIONS))
+
+    def roll_back(self, run=None):
+        options = {"destination": self.destination, "workdir": self.folder / "work"}
+        return rollback(Settings.parse(options), run, CONNECTIONS)
+
+    def days(self):
+        if self.destination.startswith("delta"):
+            rows = pa.table(DeltaTable(self.folder / "out").scan().read_all())
+        else:
+            rows = ds.dataset(self.folder / "out", partitioning="hive").to_table()
+        groups = rows.sort_by("x").group_by("day", use_threads=False).aggregate([("x", "list")])
+        return dict(zip(*groups.to_pydict().values(), strict=True))
+
+
+def pinned(result):
+    return sorted(pq.read_table(result["sample_uri"])["x"].to_pylist())
+
+
+@pytest.mark.parametrize("scheme", ["", "delta://"])
+def test_a_daily_job_backfills_and_rolls_back_one_day_at_a_time(tmp_path, scheme):
+    lake = Lake(tmp_path, f"{scheme}{tmp_path}/out")
+    third, first, again, second = (lake.run(day, **DAILY) for day in (3, 1, 1, 2))
+    assert (first["published"], first["partitions"], again["replaced"]) == (True, 1, "job/run2")
+    assert pinned(first) != pinned(again)
+    assert lake.days() == {1: pinned(again), 2: pinned(second), 3: pinned(third)}
+    if scheme:
+        assert first["version_uri"] == f"{lake.destination}?version=1"
+
+    lake.roll_back()
+    assert lake.days() == {1: pinned(again), 3: pinned(third)}
+    assert lake.roll_back()["run"] == "run2"
+    assert lake.days() == {1: pinned(first), 3: pinned(third)}
+    lake.roll_back()
+    with pytest.raises(SettingsError, match="no earlier"):
+        lake.roll_back()
+    lake.roll_back("run4")
+    assert lake.days() == {2: pinned(second), 3: pinned(third)}
+
+
+def test_by_default_one_day_never_erases_another(tmp_path):
+    lake = Lake(tmp_path, f"delta://{tmp_path}/out")
+    lake.run(1, partition_by="day")
+    with pytest.raises(DestinationError, match="no rows for 1 of the partitions"):
+        lake.run(2)
+    assert list(lake.days()) == [1]
+    lake.run(2, replace="table")
+    assert list(lake.days()) == [2]
+
+
+def test_only_another_job_with_another_source_is_refused(tmp_path):
+    lake = Lake(tmp_path, f"{tmp_path}/out.parquet")
+    other = write(tmp_path / "other.parquet", pq.read_table(tmp_path / "in.parquet"))
+    lake.run()
+    for elsewhere in ({"job": "other"}, {"workdir": tmp_path / "elsewhere"}):
+        with pytest.raises(DestinationError, match="another job's sample"):
+            lake.run(source=other, **elsewhere)
+    assert lake.run(job="renamed")["published"]
+    assert lake.run(job="renamed", source=other)["published"]
+
+    copied = pq.ParquetFile(lake.destination).read()  # This keeps the footer's notes.
+    pq.write_table(copied.append_column("checked", copied["x"]), lake.destination)
+    with pytest.raises(DestinationError, match="column 'checked'"):
+        lake.run(job="renamed")
+
+
+def test_a_pinned_sample_outlasts_a_second_try_of_its_run(tmp_path):
+    lake = Lake(tmp_path, f"{tmp_path}/out.parquet")
+    first = lake.run(name="same")
+    rows = pinned(first)
+    assert pinned(lake.run(name="same")) != rows
+    assert pinned(first) == rows
+
+
+def test_a_folder_may_not_hold_the_source(tmp_path):
+    with pytest.raises(DestinationError, match="inside the destination"):
+        Lake(tmp_path, str(tmp_path)).run(partition_by="day", overwrite=True)
