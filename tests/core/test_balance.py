@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from scipy import stats
 from scipy.spatial.distance import cdist
-from threadpoolctl import threadpool_limits
 
 from pcaqs_airflow.core.balance import balanced_rows, fit_balancer
 from pcaqs_airflow.core.features import Features
@@ -18,12 +17,7 @@ from pcaqs_airflow.core.features import Features
 # The table's size sets the effort: the first gets swaps, the last only walks.
 SMALL, MEDIUM, HUGE = 10**5, 10**6, 10**10
 every_effort = pytest.mark.parametrize("table_rows", [SMALL, MEDIUM, HUGE])
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _one_blas_thread():
-    with threadpool_limits(1):
-        yield
+pytestmark = pytest.mark.usefixtures("one_blas_thread")
 
 
 def features_of(numbers, codes=()):

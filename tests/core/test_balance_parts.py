@@ -8,93 +8,168 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
 from pcaqs_airflow.core.balance import fit_balancer
-from pcaqs_airflow.core.balance.balancer import RANK_REACH
-from pcaqs_airflow.core.balance.kernel_matrix import Ledger, likeness_within, nearby_excess
-from pcaqs_airflow.core.balance.ordering import tree_order
-from pcaqs_airflow.core.balance.points import encode
+from pcaqs_airflow.core.balance.copies import number_copies, pair_copies
+from pcaqs_airflow.core.balance.effort import Detail
+from pcaqs_airflow.core.balance.geometry import RANK_REACH
+from pcaqs_airflow.core.balance.kernel_matrix import Ledger, fill_kernel_matrix, nearby_excess
+from pcaqs_airflow.core.balance.objective import Objective
+from pcaqs_airflow.core.balance.ordering import stratum_order, tree_order
 from pcaqs_airflow.core.features import Features
 
 ROWS = 301
+EVERY_ROW = np.arange(ROWS)
 
 
-def prepare(columns):
+def objective_of(numbers, codes=()):
+    rows = numbers.shape[1]
+    features = Features(np.float32(numbers), np.uint8(codes).reshape(-1, rows))
+    balancer = fit_balancer(features, rows, np.random.default_rng(0))
+    return Objective(features, np.arange(rows), rows // 2, balancer)
+
+
+def mixed_table(columns):
     rng = np.random.default_rng(0)
-    numbers = rng.normal(size=(columns, ROWS)).astype(np.float32)
+    numbers = rng.normal(size=(columns, ROWS))
     numbers[:, 0] *= 30
     numbers[1, 5:200:7] = np.nan
-    features = Features(numbers, rng.integers(4, size=(2, ROWS), dtype=np.uint8))
-    balancer = fit_balancer(features, ROWS, rng)
-    return features, balancer, encode(features, balancer)
+    numbers[2] = rng.integers(3, size=ROWS)
+    return numbers, [rng.integers(2, size=ROWS), rng.integers(10, size=ROWS) % 6]
 
 
-def likeness_of(encoded, balancer):
-    matrix = np.empty((ROWS, ROWS), np.float32)
-    likeness_within(encoded, balancer, out=matrix)
+def kernel_matrix(objective):
+    matrix = np.full((ROWS, ROWS), np.nan, np.float32)
+    block = objective.block(EVERY_ROW, Detail.MODELS)
+    fill_kernel_matrix(block, objective, objective.geometry.weights, matrix)
     return matrix
 
 
-def test_encoding_imputes_scales_and_ranks():
-    features, balancer, encoded = prepare(5)
-    means = np.nanmean(features.numbers, axis=1, keepdims=True)
-    filled = np.where(np.isnan(features.numbers), balancer.fill[:, None], features.numbers)
+def test_points_are_imputed_scaled_and_ranked():
+    numbers, _ = mixed_table(5)
+    objective = objective_of(numbers)
+    geometry, points = objective.geometry, objective.points.full[:, :5]
+    filled = np.where(np.isnan(numbers), np.nanmean(numbers, axis=1, keepdims=True), numbers)
 
-    assert_allclose(balancer.fill, means.ravel(), atol=1e-6)
-    assert_allclose(encoded.points[:, :5], (filled.T - balancer.centre) * balancer.scale)
-    assert_array_equal(encoded.ranks.T, list(map(np.searchsorted, balancer.edges, filled)))
-    assert_array_equal(encoded.labels.T, [*features.codes, np.isnan(features.numbers[1])])
+    assert_allclose(points, (filled.T - geometry.centre) * geometry.scale, atol=1e-5)
+    ranks = list(map(np.searchsorted, geometry.edges, points.T))
+    assert_array_equal(geometry.ranks(objective.points), ranks)
 
 
 def test_a_common_value_is_ranked_apart_from_both_neighbours():
     values = np.concatenate([np.linspace(-1, -0.1, 100), np.zeros(800), np.linspace(0.1, 1, 100)])
-    features = Features(values[None].astype(np.float32), np.empty((0, 1000), np.uint8))
-    balancer = fit_balancer(features, 1000, np.random.default_rng(0))
+    objective = objective_of(values[None])
 
-    ranks = encode(features, balancer).ranks[[99, 100, 900], 0].astype(int)
+    ranks = objective.geometry.ranks(objective.points)[0, [99, 100, 900]].astype(int)
 
     assert (np.diff(ranks) >= RANK_REACH).all()
 
 
+def test_a_number_with_few_values_gives_each_value_and_null_a_group():
+    values = np.tile(np.float32([0.5, np.nan, -3, 7]), 50)
+    features = Features(np.stack([values, np.arange(200, dtype="f4")]), np.empty((0, 200), "u1"))
+
+    codes = fit_balancer(features, 200, np.random.default_rng(0)).group_codes(features)
+
+    assert_array_equal(codes, [np.tile([2, 0, 1, 3], 50)])
+
+
 @pytest.mark.parametrize("columns", [5, 200])
-def test_likeness_is_the_sum_of_its_terms(columns):
-    _, balancer, encoded = prepare(columns)
-    distances = cdist(encoded.points, encoded.points)
-    norms = np.linalg.norm(encoded.points, axis=1, keepdims=True)
-    shrunk = encoded.points * np.minimum(1, balancer.radius / norms)
+def test_the_kernel_matrix_is_the_sum_of_its_terms(columns):
+    objective = objective_of(*mixed_table(columns))
+    geometry, term = objective.geometry, objective.group_means
+    block, weights = objective.block(EVERY_ROW, Detail.MODELS), geometry.weights
+    points, (left, right) = block.points.full, block.products
+    assert len(block.cells.index) == 4 + 3 and len(block.groups) == 3
+
+    distances = cdist(points, points)
+    shrunk = points * np.minimum(1, geometry.radius / np.linalg.norm(points, axis=1))[:, None]
     inner = shrunk @ shrunk.T
     expected = (
-        balancer.gaussian_weight * np.expm1(-(distances**2))
-        - balancer.energy_weight * distances
-        + balancer.mean_weight * inner
-        + balancer.covariance_weight * inner**2
+        weights.gaussian * np.expm1(-(distances**2))
+        - weights.energy * (np.hypot(distances, geometry.blur) - geometry.blur)
+        + weights.mean * inner
+        + weights.covariance * inner**2
+        + (left @ left.T) * (right @ right.T)
     )
-    for ranks in encoded.ranks.T.astype(int):
-        expected += balancer.rank_weight * np.maximum(RANK_REACH - abs(ranks[:, None] - ranks), 0)
-    for label, weights in zip(encoded.labels.T, balancer.label_weights, strict=True):
-        expected += (label[:, None] == label) * weights[label]
+    for ranks in block.ranks.astype(int):
+        expected += weights.rank * np.maximum(RANK_REACH - abs(ranks[:, None] - ranks), 0)
+    for cells, amounts in zip(*block.cells, strict=True):
+        expected += (cells[:, None] == cells) * np.outer(amounts, amounts)
+    for groups in block.groups:
+        scaled = (block.values - term.means[groups]) * np.sqrt(term.weights[groups])
+        expected += (groups[:, None] == groups) * (scaled @ scaled.T)
 
-    assert_allclose(likeness_of(encoded, balancer), expected, atol=0.03)
+    assert_allclose(kernel_matrix(objective), expected, atol=0.03, rtol=1e-4)
 
 
-def test_ledger_and_lookback_together_give_the_likeness_across_blocks():
-    _, balancer, encoded = prepare(5)
-    earlier, later = encoded.take(np.arange(200)), encoded.take(np.arange(200, ROWS))
+def test_regression_features_span_the_influence_on_least_squares():
+    numbers, codes = mixed_table(5)
+    block = objective_of(numbers, codes[:1]).block(EVERY_ROW, Detail.MODELS)
+    flags = [numbers[2] == 1, numbers[2] == 2, codes[0]]
+    design = np.column_stack([block.values[:, 1:4], *flags, np.ones(ROWS)])
+    outcome = block.values[:, 0]
+    residuals = outcome - design @ np.linalg.lstsq(design, outcome)[0]
+    influence = (np.linalg.pinv(design) * residuals)[0]
+
+    features = block.products.left[:, :1] * block.products.right
+
+    typical = np.argsort(np.abs(block.values).max(axis=1))[:-10]  # Outliers are scaled down.
+    explained = features[typical] @ np.linalg.lstsq(features[typical], influence[typical])[0]
+    assert_allclose(explained, influence[typical], atol=1e-3 * influence.std())
+
+
+def test_ledger_and_lookback_together_give_the_kernel_across_blocks():
+    objective = objective_of(*mixed_table(5))
+    weights = objective.geometry.weights
+    earlier, later = (objective.block(rows, Detail.MODELS) for rows in np.split(EVERY_ROW, [200]))
     surplus = np.random.default_rng(1).choice(np.float32([-0.5, 0.5]), 200)
 
-    ledger = Ledger(encoded, balancer)
+    ledger = Ledger(earlier, objective)
     ledger.add(earlier, surplus)
-    excess = ledger.excess(later, balancer)
-    excess += nearby_excess(later, earlier.points, surplus, balancer)
+    excess = ledger.excess(later, weights)
+    excess += nearby_excess(later, EVERY_ROW[:200], surplus, objective, weights)
 
-    assert_allclose(excess, likeness_of(encoded, balancer)[200:, :200] @ surplus, atol=0.01)
+    assert_allclose(excess, kernel_matrix(objective)[200:, :200] @ surplus, atol=0.01, rtol=1e-4)
+
+
+def test_the_features_of_a_row_are_bounded_on_many_categories():
+    rng = np.random.default_rng(2)
+    numbers = rng.normal(size=(8, 4000))
+    wide, wider = (objective_of(numbers, rng.integers(5, size=(n, 4000))) for n in (200, 400))
+
+    assert wide.feature_count < 1000
+    assert wider.feature_count - wide.feature_count == 200  # One count for each new column.
+
+
+def test_copies_pair_up_and_leave_at_most_one_of_each_row():
+    rng = np.random.default_rng(3)
+    values = rng.integers(4, size=(3, ROWS))
+    features = Features(np.float32(values[:2]), np.uint8(values[2:]))
+    rows = rng.permutation(ROWS)[:250]
+
+    pairs, single = pair_copies(number_copies(features, EVERY_ROW), rows)
+
+    assert_array_equal(np.sort(np.r_[pairs, single]), np.sort(rows))
+    assert_array_equal(values[:, pairs[::2]], values[:, pairs[1::2]])
+    assert np.unique(values[:, single], axis=1).shape[1] == len(single)
+
+
+def test_stratum_order_shuffles_inside_strata():
+    strata = EVERY_ROW % 3 * (2**30 - 1)
+
+    order = stratum_order(strata, np.random.default_rng(4))
+
+    assert_array_equal(np.sort(order), EVERY_ROW)
+    assert (np.diff(strata[order]) >= 0).all()
+    assert 0.35 < (np.diff(order) > 0).mean() < 0.65
 
 
 def test_tree_order_sorts_points_on_a_line():
-    values = np.random.default_rng(2).permutation(np.linspace(-1, 1, ROWS, dtype=np.float32))
-    features = Features(np.stack([values, -values]), np.empty((0, ROWS), np.uint8))
-    encoded = encode(features, fit_balancer(features, ROWS, np.random.default_rng(0)))
+    rng = np.random.default_rng(2)
+    values = rng.permutation(np.linspace(-1, 1, ROWS))
+    points = objective_of(np.stack([values, -values])).points
 
-    order = tree_order(encoded, np.arange(ROWS), leaf=7)
+    order = tree_order(points, EVERY_ROW, 7, 0, rng)
 
-    assert_array_equal(np.sort(order), np.arange(ROWS))
+    assert_array_equal(np.sort(order), EVERY_ROW)
     leaves = values.argsort().argsort()[order].reshape(-1, 7)
     assert (np.ptp(leaves, axis=1) == 6).all()

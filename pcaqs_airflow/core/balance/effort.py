@@ -1,12 +1,13 @@
 """How much work a table, and each split of it, deserves.
 
-The unit of work is one evaluation of the likeness of two rows. Effort never affects a row's
+The unit of work is one evaluation of the kernel between two rows. Effort never affects a row's
 probability, only how alike the parts of a split are.
 """
 
 from __future__ import annotations
 
 import math
+from enum import IntEnum
 from typing import NamedTuple
 
 LARGEST_BLOCK = 2048  # A power of two. Its matrix takes 16 MB.
@@ -17,16 +18,31 @@ _ALLOWANCE = 1.5e10
 _BASE_EFFORT = 24
 
 # Work for each row of a split from which a step is worth taking.
-DETAIL_WORK = 16
+_DETAIL_WORK = (5, 16, 100)
 TREE_WORK = 200
 _SWAP_WORK = 800
 
 _SETUP_WORK = 100_000  # The Python around a split by swaps.
+_FEATURE_WORK = 0.013  # For each pair of rows in a block.
 _PASS_WORK = 0.1  # For each pair of rows in a block.
 _LOOKBACK_WORK = 0.6  # For each pair of rows across blocks.
 _LOOKBACK_SHARE = 0.3
 _LONGEST_LOOKBACK = 8  # In blocks.
 _FEWEST_PASSES, _MOST_PASSES = 4, 1000
+
+
+class Detail(IntEnum):
+    """Which terms a split balances. Each level adds to the one before."""
+
+    MEANS = 0  # Means, and the shares of categories and nulls.
+    GROUPS = 1  # Two-way tables and group means.
+    SHAPES = 2  # Covariances and histograms.
+    MODELS = 3  # Regressions, or the models of the target.
+
+    @classmethod
+    def bought_by(cls, work: float) -> Detail:
+        """The level that `work` for each row pays for."""
+        return cls(sum(work >= price for price in _DETAIL_WORK))
 
 
 class Search(NamedTuple):
@@ -48,25 +64,28 @@ def table_effort(rows: int, columns: int) -> float:
     return _BASE_EFFORT + _ALLOWANCE / (max(rows, 1) * columns)
 
 
-def split_work(effort: float, total: int, size: int, rows: int, wanted: int) -> float:
+def split_work(budget: float, stake: float, rows: int) -> float:
     """Work for each of `rows` rows, split on the way to selecting `size` of `total`.
 
     A split's stake is the part of a random sample's variance that it would cause. Each halving has
     twice the stake of the one before, on half the rows, so the late ones are the thorough ones.
     """
-    stake = wanted**2 / rows / (size * (1 - size / total))
-    return effort * total * math.pow(min(stake, 0.5), 0.75) / rows
+    return budget * math.pow(min(stake, 0.5), 0.75) / rows
 
 
-def plan_search(rows: int, work: float) -> Search | None:
-    """The search that `work` for each row buys, or None if it buys only a walk."""
+def plan_search(rows: int, work: float, features: int) -> Search | None:
+    """The search that `work` for each row pays for, or None if it only pays for a walk.
+
+    `features` counts a row's features in tables, group means and regressions.
+    """
     work -= _SETUP_WORK / rows
-    if work < min(_SWAP_WORK, 2 * rows):
+    entry_work = 1 + _FEATURE_WORK * features
+    if work < entry_work * min(_SWAP_WORK, 2 * rows):
         return None
     # Larger blocks and more passes both help, so both grow as the root of the work.
-    blocks = math.ceil(rows / min(16 * math.sqrt(work), LARGEST_BLOCK))
+    blocks = math.ceil(rows / min(16 * math.sqrt(work / entry_work), LARGEST_BLOCK))
     block = math.ceil(rows / blocks)
-    spare = work / block - 1
+    spare = max(work / block - entry_work, 0)
     lookback = min(int(_LOOKBACK_SHARE * spare / _LOOKBACK_WORK), blocks - 1, _LONGEST_LOOKBACK)
     passes = int((spare - lookback * _LOOKBACK_WORK) / _PASS_WORK)
     return Search(block, max(_FEWEST_PASSES, min(passes, block, _MOST_PASSES)), lookback * block)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from pcaqs_airflow.core.balance.balancer import LEADING
-from pcaqs_airflow.core.balance.points import Encoded
+from pcaqs_airflow.core.balance.geometry import LEADING, Points
 from pcaqs_airflow.core.jit import kernel
 
 # NumPy sorts integers far faster than it argsorts, so a key carries its row in the low bits.
@@ -15,27 +14,38 @@ _ROW_MASK = 2**_ROW_BITS - 1
 _PROBES = 64  # Pairs of rows that estimate a node's widest direction.
 
 
-def stratum_order(strata: NDArray[np.integer]) -> NDArray[np.int64]:
-    """All rows, by stratum and then by position."""
-    return np.sort(strata.astype(np.int64) << _ROW_BITS | np.arange(len(strata))) & _ROW_MASK
+def stratum_order(strata: NDArray[np.integer], rng: np.random.Generator) -> NDArray[np.int64]:
+    """List all rows by stratum, and in random order inside each stratum."""
+    row_bits = len(strata).bit_length()
+    random_bits = 63 - row_bits - int(strata.max()).bit_length()
+    keys = rng.integers(2**random_bits, size=len(strata)) | strata.astype(np.int64) << random_bits
+    return np.sort(keys << row_bits | np.arange(len(strata))) & 2**row_bits - 1
 
 
-def tree_order(encoded: Encoded, rows: NDArray[np.int64], leaf: int) -> NDArray[np.int64]:
+def tree_order(
+    points: Points, rows: NDArray[np.int64], leaf: int, blur: float, rng: np.random.Generator
+) -> NDArray[np.int64]:
     """Cut `rows` across their widest direction, again and again, into runs of `leaf` rows."""
+    rows = rng.permutation(rows)  # Ties must not be decided by the position in the table.
+    _, leading, shrink = points._replace(full=points.leading).take(rows)
     depth = ((len(rows) - 1) // leaf).bit_length()
     padded = np.full(leaf << depth, np.iinfo(np.int64).max)
     keys = padded[: len(rows)]
-    keys[:] = rows
+    keys[:] = np.arange(len(rows))
     for level in range(depth, 0, -1):
-        _project(encoded.leading, encoded.shrink, keys, leaf << level)
+        _project(leading, shrink, keys, leaf << level, np.float32(blur))
         padded.reshape(-1, leaf << level).sort()
         keys &= _ROW_MASK
-    return keys
+    return rows[keys]
 
 
 @kernel
 def _project(
-    points: NDArray[np.float32], shrink: NDArray[np.float32], keys: NDArray[np.int64], width: int
+    points: NDArray[np.float32],
+    shrink: NDArray[np.float32],
+    keys: NDArray[np.int64],
+    width: int,
+    blur: np.float32,
 ) -> None:
     """Prefix each row with its position along the widest direction of its run of `width` rows."""
     direction = np.empty(LEADING, np.float32)
@@ -56,7 +66,7 @@ def _project(
                 direction[axis] += step * (points[a, axis] - points[b, axis])
 
         for i in range(len(node)):
-            along = np.float32(0)
+            along = blur * np.float32(node[i] / len(keys))  # The rows are in random order.
             for axis in range(axes):
                 along += points[node[i], axis] * direction[axis]
             magnitude = np.int64(np.float32(abs(along)).view(np.int32))  # Sorts as the float does.

@@ -5,64 +5,80 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from pcaqs_airflow.core.balance.balancer import Balancer
-from pcaqs_airflow.core.balance.effort import LARGEST_BLOCK, Search
-from pcaqs_airflow.core.balance.kernel_matrix import Ledger, likeness_within, nearby_excess
-from pcaqs_airflow.core.balance.points import Encoded
+from pcaqs_airflow.core.balance.effort import LARGEST_BLOCK, Detail, Search
+from pcaqs_airflow.core.balance.geometry import Weights
+from pcaqs_airflow.core.balance.kernel_matrix import (
+    Ledger,
+    add_number_kernel,
+    fill_kernel_matrix,
+    nearby_excess,
+)
+from pcaqs_airflow.core.balance.objective import Objective
 from pcaqs_airflow.core.jit import kernel
 
 _POSITION_MASK = LARGEST_BLOCK - 1
 
 # Temperatures, relative to the cost of swapping a row with its nearest neighbour.
 _HOT, _COOL, _COLD = 0.12, 0.04, 0.02
+# Differences in cost below this are left to chance. Otherwise a search that has balanced all it can
+# would go on to optimise rounding errors, and find the same pattern for every seed.
+_LEAST_HEAT = 1e-3
+_RELAXATION = 0.22
 _POLISH_SHARE = 0.15  # Of the passes.
 _GREEDY_PASSES = 2
 _NOISE_STRIDE = 7919  # A prime, so that each offer sees another window of the same noise.
 
 
 def split_by_swaps(
-    encoded: Encoded,
+    objective: Objective,
     rows: NDArray[np.int64],
     size: int,
     search: Search,
-    balancer: Balancer,
+    weights: Weights,
     rng: np.random.Generator,
 ) -> NDArray[np.bool_]:
     """Mark `size` of `rows`. Each block offsets the imbalance left by the blocks before it.
 
-    Blocks are annealed under relaxed weights. Only the last, whose imbalance nothing will offset,
-    is then polished under the full ones.
+    The Gaussian kernel, means and covariances make every swap costly, and so freeze a search
+    early, although a few swaps can balance them. Blocks are therefore annealed with less weight on
+    those terms. Nothing will offset the last block, so it is then polished under the full weights.
     """
     marked = np.empty(len(rows), np.bool_)
     share = np.float32(size / len(rows))
-    ledger = Ledger(encoded, balancer)
     buffer = np.empty(search.block**2, np.float32)
+    relaxed = weights.times(1, *[_RELAXATION] * 3, 1)
     polish = int(_POLISH_SHARE * search.passes)
     stages = [
-        (balancer.relaxed(), _cooling(_HOT, _COOL, search.passes - polish)),
-        (balancer, _cooling(_COOL, _COLD, polish)),
+        (relaxed, _cooling(_HOT, _COOL, search.passes - polish)),
+        (weights, _cooling(_COOL, _COLD, polish)),
     ]
 
     for start in range(0, len(rows), search.block):
         stop = min(start + search.block, len(rows))
         count, quota = stop - start, stop * size // len(rows) - start * size // len(rows)
-        # Ties go to the later row of a block, which must say nothing of its place in the table.
+        # A tie goes to the later row of a block, so the order of the rows must be random.
         places = start + rng.permutation(count)
-        block = encoded.take(rows[places])
-        likeness = buffer[: count**2].reshape(count, count)
+        block = objective.block(rows[places], Detail.MODELS)
+        if not start:
+            ledger = Ledger(block, objective)
+        matrix = buffer[: count**2].reshape(count, count)
         recent = slice(max(0, start - search.lookback), start)
-        others = encoded.points.take(rows[recent], axis=0)
 
         chosen = rng.permutation(count) < quota
-        for weights, temperatures in stages if stop == len(rows) else stages[:1]:
-            likeness_within(block, weights, out=likeness)
-            excess = np.matmul(likeness, chosen - share)
+        for stage, temperatures in stages if stop == len(rows) else stages[:1]:
+            if stage is relaxed:
+                fill_kernel_matrix(block, objective, relaxed, matrix)
+            else:
+                rest = weights.times(0, *[1 - _RELAXATION] * 3, 0)
+                add_number_kernel(block, objective, rest, matrix)
+            excess = np.matmul(matrix, chosen - share)
             if start:
-                excess += ledger.excess(block, weights)
-            if len(others):
-                excess += nearby_excess(block, others, marked[recent] - share, weights)
+                excess += ledger.excess(block, stage)
+            if start and search.lookback:
+                surplus = marked[recent] - share
+                excess += nearby_excess(block, rows[recent], surplus, objective, stage)
             noise = rng.standard_exponential(2 * count, np.float32)
-            _anneal(likeness, excess, chosen, temperatures, noise)
+            _anneal(matrix, excess, chosen, temperatures, noise)
         marked[places] = chosen
         if stop < len(rows):
             ledger.add(block, chosen - share)
@@ -76,7 +92,7 @@ def _cooling(first: float, last: float, passes: int) -> NDArray[np.float32]:
 
 @kernel
 def _anneal(
-    likeness: NDArray[np.float32],
+    matrix: NDArray[np.float32],
     excess: NDArray[np.float32],
     chosen: NDArray[np.bool_],
     temperatures: NDArray[np.float32],
@@ -84,7 +100,7 @@ def _anneal(
 ) -> None:
     """Swap each chosen row with the partner that helps most, as seen through cooling noise.
 
-    `excess` is `likeness @ surplus`, and is kept so. Minima and maxima are taken over the floats'
+    `excess` is `matrix @ surplus`, and is kept so. Minima and maxima are taken over the floats'
     bits, which order positive floats as their values do, because only integer ones vectorise.
     """
     count = len(chosen)
@@ -92,11 +108,11 @@ def _anneal(
     own = np.empty(count, np.float32)
     entry_cost = np.empty(count, np.float32)
     for i in range(count):
-        own[i] = entry_cost[i] = np.float32(0.5) * likeness[i, i]
+        own[i] = entry_cost[i] = np.float32(0.5) * matrix[i, i]
 
     nearest = np.empty(count, np.float32)
     for i in range(count):
-        row, least = likeness[i], np.float32(barred).view(np.int32)
+        row, least = matrix[i], np.float32(barred).view(np.int32)
         entry_cost[i] = barred
         for j in range(count):
             least = min(least, np.float32(abs(own[i] + entry_cost[j] - row[j])).view(np.int32))
@@ -116,15 +132,18 @@ def _anneal(
             if not chosen[i]:
                 continue
             offset = (offset + _NOISE_STRIDE) % count
-            row, luck = likeness[i], noise[offset:]
-            relief, heat = excess[i] - own[i], temperature * nearest[i]
+            row, luck = matrix[i], noise[offset:]
+            relief, heat = (
+                excess[i] - own[i],
+                max(temperature * nearest[i], np.float32(_LEAST_HEAT)),
+            )
             best = np.int32(0)  # The gain, with the partner's position in its lowest bits.
             for j in range(count):
                 gain = np.float32(relief + row[j] - excess[j] - entry_cost[j] + heat * luck[j])
                 best = max(best, np.int32(gain.view(np.int32) & ~_POSITION_MASK | j))
             if best > _POSITION_MASK:
                 partner = best & _POSITION_MASK
-                other = likeness[partner]
+                other = matrix[partner]
                 for j in range(count):
                     excess[j] += other[j] - row[j]
                 chosen[i], chosen[partner] = False, True

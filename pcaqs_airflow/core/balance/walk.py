@@ -8,82 +8,67 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from pcaqs_airflow.core.balance.balancer import LEADING, RANKS, Balancer
-from pcaqs_airflow.core.balance.points import Encoded
+from pcaqs_airflow.core.balance.effort import Detail
+from pcaqs_airflow.core.balance.geometry import LEADING, RANKS, Weights
+from pcaqs_airflow.core.balance.group_means import GroupMeans
+from pcaqs_airflow.core.balance.objective import Block, Objective
 from pcaqs_airflow.core.jit import kernel
 
-_SLAB = 1024  # Rows gathered at a time, to stay in the processor's cache. Even.
-_JITTER = 0.2  # Breaks ties, and sends each seed down another path.
+# This many rows are gathered at a time. A power of two would make the columns of one row compete
+# for the same place in the processor's cache.
+_SLAB = 2032
+_JITTER = 0.2  # This noise breaks ties, and sends each seed down another path.
 # Multiplying a point by each of these rotations of itself gives every product of two axes.
 _LAGS = LEADING // 2 + 1
-# The walk has no distance terms, so covariances and ranks must carry their part as well.
-_COVARIANCE_BOOST = np.float32(3)
-_RANK_BOOST = np.float32(12)
+# The walk has no distance terms, so covariances and ranks must do their work as well.
+_COVARIANCE_BOOST = 3
+_RANK_BOOST = 12
+
+Totals = tuple[NDArray[np.float32], ...]
 
 
 def halve_by_walk(
-    encoded: Encoded,
-    rows: NDArray[np.int64],
-    balancer: Balancer,
-    rng: np.random.Generator,
-    *,
-    detailed: bool,
+    objective: Objective, rows: NDArray[np.int64], detail: Detail, rng: np.random.Generator
 ) -> NDArray[np.bool_]:
-    """Mark one row of each consecutive pair of `rows`. An odd last row stays unmarked.
-
-    Means and labels are always balanced; covariances and ranks only if `detailed`.
-    """
+    """Mark one row of each consecutive pair of `rows`. An odd last row stays unmarked."""
     marked = np.zeros(len(rows), np.bool_)
     jitter = (rng.random(len(rows) // 2, np.float32) - 0.5) * _JITTER
-    # Marked minus unmarked so far, already weighted: sums, products, counts in double-width rank
-    # cells, and counts of labels.
-    imbalance = (
-        np.zeros(encoded.points.shape[1], np.float32),
-        np.zeros(_LAGS * LEADING, np.float32),
-        np.zeros((encoded.ranks.shape[1], RANKS // 2), np.float32),
-        np.zeros(balancer.label_weights.shape, np.float32),
-    )
-    if not detailed:  # Gathering rows takes as long as the walk, so leave what it will not use.
-        encoded = encoded._replace(
-            leading=encoded.points, ranks=np.empty((len(encoded.points), 0), np.uint8)
-        )
+    weights = objective.geometry.weights.times(0, 0, 1, _COVARIANCE_BOOST, _RANK_BOOST)
+    groups = objective.group_means
     for start in range(0, len(rows), _SLAB):
-        _walk(
-            *encoded.take(rows[start : start + _SLAB]),
-            *imbalance,
-            balancer.mean_weight,
-            balancer.covariance_weight * _COVARIANCE_BOOST,
-            balancer.rank_weight * _RANK_BOOST,
-            balancer.label_weights,
-            detailed,
-            jitter[start // 2 :],
-            marked[start:],
-        )
+        block = objective.block(rows[start : start + _SLAB], detail)
+        if not start:
+            # For each term, the weighted sum of the marked rows minus that of the unmarked rows.
+            shapes = (
+                block.points.full.shape[1],
+                _LAGS * LEADING,
+                (len(block.ranks), RANKS // 2),
+                objective.cell_count,
+                groups.means.shape,
+                [side.shape[1] for side in block.products],
+            )
+            totals = tuple(np.zeros(shape, np.float32) for shape in shapes)
+        _walk(block, groups, weights, totals, jitter[start // 2 :], marked[start:])
     return marked
 
 
 @kernel
 def _walk(
-    points: NDArray[np.float32],
-    leading: NDArray[np.float32],
-    shrink: NDArray[np.float32],
-    ranks: NDArray[np.uint8],
-    labels: NDArray[np.uint8],
-    sums: NDArray[np.float32],
-    products: NDArray[np.float32],
-    rank_counts: NDArray[np.float32],
-    label_counts: NDArray[np.float32],
-    mean_weight: np.float32,
-    covariance_weight: np.float32,
-    rank_weight: np.float32,
-    label_weights: NDArray[np.float32],
-    detailed: bool,
+    block: Block,
+    term: GroupMeans,
+    weights: Weights,
+    totals: Totals,
     jitter: NDArray[np.float32],
     marked: NDArray[np.bool_],
 ) -> None:
-    # Each point followed by its own start, so that a rotation is a plain offset.
+    """All terms are written out in one function, because a call for each pair would be slow."""
+    (points, leading, shrink), ranks, (cells, amounts), groups, values, (left, right) = block
+    sums, squares, rank_totals, cell_totals, group_totals, products = totals
+    means, group_weights, balanced = term.means, term.weights, term.balanced
+    shapes = len(ranks) > 0
+    # Each point is followed by its own start, so that a rotation is a plain offset.
     wrapped = np.empty((len(points), LEADING + _LAGS - 1), np.float32)
-    if detailed:
+    if shapes:
         for row in range(len(points)):
             factor = shrink[row]
             for k in range(leading.shape[1]):
@@ -95,32 +80,56 @@ def _walk(
         a, b = 2 * pair, 2 * pair + 1
         x, y, x_shrink, y_shrink = wrapped[a], wrapped[b], shrink[a], shrink[b]
 
-        # Positive if marking `a` would add to the imbalance.
+        # The lean is positive if marking `a` would add to the imbalance.
         lean = jitter[pair]
         for k in range(len(sums)):
             lean += sums[k] * (points[a, k] * x_shrink - points[b, k] * y_shrink)
-        for k in range(labels.shape[1]):
-            lean += label_counts[k, labels[a, k]] - label_counts[k, labels[b, k]]
-        if detailed:
+        for k in range(len(cells)):
+            lean += (
+                cell_totals[cells[k, a]] * amounts[k, a] - cell_totals[cells[k, b]] * amounts[k, b]
+            )
+        for column in range(len(groups)):
+            g, h = groups[column, a], groups[column, b]
+            if balanced[g] or balanced[h]:
+                for k in range(values.shape[1]):
+                    lean += group_totals[g, k] * (values[a, k] - means[g, k]) - group_totals[
+                        h, k
+                    ] * (values[b, k] - means[h, k])
+        for m in range(left.shape[1]):
+            for k in range(right.shape[1]):
+                lean += products[m, k] * (left[a, m] * right[a, k] - left[b, m] * right[b, k])
+        if shapes:
             for k in range(LEADING):
                 for lag in range(_LAGS):
-                    lean += products[LEADING * lag + k] * (x[k] * x[k + lag] - y[k] * y[k + lag])
-            for k in range(ranks.shape[1]):
-                lean += rank_counts[k, ranks[a, k] >> 1] - rank_counts[k, ranks[b, k] >> 1]
+                    lean += squares[LEADING * lag + k] * (x[k] * x[k + lag] - y[k] * y[k + lag])
+            for k in range(len(ranks)):
+                lean += rank_totals[k, ranks[k, a] >> 1] - rank_totals[k, ranks[k, b] >> 1]
 
         marked[a], marked[b] = lean < 0, not lean < 0
         sign = np.float32(1 if lean < 0 else -1)
 
         for k in range(len(sums)):
-            sums[k] += sign * mean_weight * (points[a, k] * x_shrink - points[b, k] * y_shrink)
-        for k in range(labels.shape[1]):
-            label_counts[k, labels[a, k]] += sign * label_weights[k, labels[a, k]]
-            label_counts[k, labels[b, k]] -= sign * label_weights[k, labels[b, k]]
-        if detailed:
+            sums[k] += sign * weights.mean * (points[a, k] * x_shrink - points[b, k] * y_shrink)
+        for k in range(len(cells)):
+            cell_totals[cells[k, a]] += sign * amounts[k, a]
+            cell_totals[cells[k, b]] -= sign * amounts[k, b]
+        for column in range(len(groups)):
+            g, h = groups[column, a], groups[column, b]
+            if balanced[g]:
+                for k in range(values.shape[1]):
+                    group_totals[g, k] += sign * group_weights[g, k] * (values[a, k] - means[g, k])
+            if balanced[h]:
+                for k in range(values.shape[1]):
+                    group_totals[h, k] -= sign * group_weights[h, k] * (values[b, k] - means[h, k])
+        for m in range(left.shape[1]):
+            x_m, y_m = sign * left[a, m], sign * left[b, m]
+            for k in range(right.shape[1]):
+                products[m, k] += x_m * right[a, k] - y_m * right[b, k]
+        if shapes:
             for k in range(LEADING):
-                x_k, y_k = sign * covariance_weight * x[k], sign * covariance_weight * y[k]
+                x_k, y_k = sign * weights.covariance * x[k], sign * weights.covariance * y[k]
                 for lag in range(_LAGS):
-                    products[LEADING * lag + k] += x_k * x[k + lag] - y_k * y[k + lag]
-            for k in range(ranks.shape[1]):
-                rank_counts[k, ranks[a, k] >> 1] += sign * rank_weight
-                rank_counts[k, ranks[b, k] >> 1] -= sign * rank_weight
+                    squares[LEADING * lag + k] += x_k * x[k + lag] - y_k * y[k + lag]
+            for k in range(len(ranks)):
+                rank_totals[k, ranks[k, a] >> 1] += sign * weights.rank
+                rank_totals[k, ranks[k, b] >> 1] -= sign * weights.rank

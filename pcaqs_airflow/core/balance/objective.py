@@ -1,0 +1,195 @@
+"""All terms of the objective, for the rows of one selection.
+
+Counts, group means and regressions are fitted to the rows at hand, and not to the pilot. One chunk
+of a sorted table can hold groups that the pilot never saw.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcaqs_airflow.core.balance.balancer import Balancer
+from pcaqs_airflow.core.balance.cells import (
+    FEWEST_ROWS,
+    Cells,
+    Tables,
+    one_way_tables,
+    two_way_tables,
+)
+from pcaqs_airflow.core.balance.effort import Detail
+from pcaqs_airflow.core.balance.geometry import LEADING, Points
+from pcaqs_airflow.core.balance.group_means import GroupMeans, fit_group_means
+from pcaqs_airflow.core.balance.regression import (
+    MOST_NUMBERS,
+    Products,
+    Regressions,
+    fit_regressions,
+)
+from pcaqs_airflow.core.features import Features
+from pcaqs_airflow.core.jit import kernel
+
+_CODES = 256
+_FIT_ROWS = 16_384
+_REGRESSION_ROWS = 8192
+_DISCRETE_PRIORITY = 0.2  # The ranks already balance most of the counts of a discrete number.
+_TAIL = 0.001  # Values are clipped at this quantile, because no search can offset an outlier.
+
+
+class Block(NamedTuple):
+    """Some rows, with their features in each term. A term that is left out has no features.
+
+    Attributes:
+        ranks: (numbers, rows) Quantile bins.
+        groups: (grouping columns, rows) The groups in which `values` are balanced.
+        values: (rows, numbers padded to a multiple of four) The clipped measures.
+    """
+
+    points: Points
+    ranks: NDArray[np.uint8]
+    cells: Cells
+    groups: NDArray[np.uint32]
+    values: NDArray[np.float32]
+    products: Products
+
+
+class Objective:
+    """What a selection of `size` rows from `features` balances.
+
+    `order` lists all rows by stratum, so that every n-th of them is a fair sample to fit to.
+    """
+
+    def __init__(
+        self, features: Features, order: NDArray[np.int64], size: int, balancer: Balancer
+    ) -> None:
+        self.geometry, self._size = balancer.geometry, size
+        self.points = self.geometry.points(features.numbers)
+        self._fit_rows = np.sort(order[:: max(1, len(order) // max(_FIT_ROWS, 2 * size))])
+        wide = len(balancer.measures) > LEADING
+        self._measures = np.arange(LEADING) if wide else balancer.measures
+        self._measures_are_axes = wide
+
+        # Rare codes are merged into one, except that a rare category keeps its own count.
+        merged, widths = _merge_rare_codes(
+            balancer.group_codes(features), FEWEST_ROWS * len(features) / size
+        )
+        null_flags = np.isnan(features.numbers[balancer.nullable]).view(np.uint8)
+        self._codes = np.concatenate([merged, features.codes, null_flags])
+        self._widths = {column: int(width) for column, width in enumerate(widths) if width > 1}
+        priorities = np.ones(len(self._codes))
+        priorities[: len(features.codes)] = 0
+        priorities[len(features.codes) : len(merged)] = _DISCRETE_PRIORITY
+        self._one_way = one_way_tables(_count_codes(self._codes), priorities)
+
+    @cached_property
+    def tables(self) -> Tables:
+        """The one-way tables, followed by the two-way tables."""
+        codes = self._codes.take(self._fit_rows, axis=1)
+        return self._one_way.joined(two_way_tables(codes, self._widths, self._size))
+
+    @cached_property
+    def group_means(self) -> GroupMeans:
+        """The groups in which the means of the measures are balanced."""
+        codes = self._codes.take(self._fit_rows, axis=1)
+        return fit_group_means(codes, self._widths, self._fit_values, self._size)
+
+    @property
+    def cell_count(self) -> int:
+        """How many cells all tables have together."""
+        return len(self.tables.amounts)
+
+    @cached_property
+    def feature_count(self) -> int:
+        """How many values describe one row in tables, group means and regressions."""
+        means = len(self.group_means.columns) * self.group_means.means.shape[1]
+        inputs = len(self._regressions.centre) if self._regressions else 0
+        return len(self.tables.layout) + means + inputs
+
+    def block(self, rows: NDArray[np.int64], detail: Detail) -> Block:
+        """Gather the features of `rows`, for the terms that `detail` includes."""
+        points, codes = self.points.take(rows), self._codes.take(rows, axis=1)
+        nothing = np.empty((len(rows), 0), np.float32)
+        ranks, groups = np.empty((0, len(rows)), np.uint8), np.empty((0, len(rows)), np.uint32)
+        tables, values, products = self._one_way, nothing, Products(nothing, nothing)
+        if detail >= Detail.GROUPS:
+            tables, groups = self.tables, self.group_means.groups(codes)
+            values = self._values(points)
+        if detail >= Detail.SHAPES:
+            ranks = self.geometry.ranks(points)
+        if detail >= Detail.MODELS and self._regressions:
+            products = self._regressions.products(codes, values)
+        return Block(points, ranks, tables.cells(codes), groups, values, products)
+
+    @cached_property
+    def _regressions(self) -> Regressions | None:
+        numbers = len(self._measures)
+        if not 0 < numbers <= MOST_NUMBERS or self._size < FEWEST_ROWS * numbers:
+            return None
+        some = slice(None, None, max(1, len(self._fit_rows) // _REGRESSION_ROWS))
+        codes = self._codes.take(self._fit_rows[some], axis=1)
+        return fit_regressions(codes, list(self._widths), self._fit_values[some, :numbers])
+
+    @cached_property
+    def _limits(self) -> NDArray[np.float32]:
+        """(2, measures) The values at which each measure is clipped."""
+        points = self.points.leading if self._measures_are_axes else self.points.full
+        ordered = np.sort(points.take(self._fit_rows, axis=0).T[self._measures], axis=1)
+        tail = int(_TAIL * ordered.shape[1])
+        return ordered[:, [tail, -1 - tail]].T.copy()
+
+    @cached_property
+    def _fit_values(self) -> NDArray[np.float32]:
+        return self._values(self.points.take(self._fit_rows))
+
+    def _values(self, points: Points) -> NDArray[np.float32]:
+        numbers = len(self._measures)
+        values = np.zeros((len(points.full), numbers + -numbers % 4), np.float32)
+        source = points.leading if self._measures_are_axes else points.full
+        _clip_columns(source, self._measures, self._limits, values)
+        return values
+
+
+def _merge_rare_codes(
+    codes: NDArray[np.uint8], fewest: float
+) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """Number the codes that have `fewest` rows from 0, and give all others the next code.
+
+    Returns the new codes, and how many of them each column has.
+    """
+    counts = _count_codes(codes)
+    common = counts >= fewest
+    new_codes = np.where(common, common.cumsum(axis=1) - 1, common.sum(axis=1, keepdims=True))
+    merged = np.empty_like(codes)
+    _recode(codes, new_codes.astype(np.uint8), merged)
+    return merged, np.where(counts > 0, new_codes, 0).max(axis=1) + 1
+
+
+@kernel
+def _recode(codes: NDArray[np.uint8], new_codes: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
+    for column in range(len(codes)):
+        for row in range(codes.shape[1]):
+            out[column, row] = new_codes[column, codes[column, row]]
+
+
+@kernel
+def _count_codes(codes: NDArray[np.uint8]) -> NDArray[np.int64]:
+    counts = np.zeros((len(codes), _CODES), np.int64)
+    for row in range(codes.shape[1]):
+        for column in range(len(codes)):
+            counts[column, codes[column, row]] += 1
+    return counts
+
+
+@kernel
+def _clip_columns(
+    points: NDArray[np.float32],
+    columns: NDArray[np.intp],
+    limits: NDArray[np.float32],
+    out: NDArray[np.float32],
+) -> None:
+    for row in range(len(points)):
+        for k in range(len(columns)):
+            out[row, k] = min(max(points[row, np.uint64(columns[k])], limits[0, k]), limits[1, k])
