@@ -60,7 +60,7 @@ class Bench:
     def compare(self, sample: Features) -> Comparison:
         view = View.of(sample, self.reference.bins)
         if len(sample) not in self._chances:
-            self._chances[len(sample)] = compare_views(self.reference, view)[0].chance
+            self._chances[len(sample)] = compare_views(self.reference, view).chance
         return Comparison(self._chances[len(sample)], view)
 
     def refusals(self, samples: Iterable[Rows]) -> list[list[str]]:
@@ -140,8 +140,10 @@ def design_alarms(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
         for _ in range(trials // 2):
             rows = np.r_[rare, rng.choice(rest, 1000, False)]
             view = View.of(bench.features.take(rows), bench.reference.bins, 1 / chances[rows])
-            chance = chance or compare_views(bench.reference, view, design)[0].chance
-            results.append(refused_by(Comparison(chance, view), "weights"))
+            chance = chance or compare_views(bench.reference, view, design).chance
+            results.append(
+                refused_by(Comparison(chance, view, view.summary.weight / len(frame)), "weights")
+            )
         yield {"table": name, "weighted": _tally(results)}
 
 

@@ -1,25 +1,24 @@
-"""Read a sample once, chunk by chunk, into everything that its metrics need."""
+"""Set a sample beside its source, allowing for how it was drawn."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import reduce
+from operator import add
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from pcaqs_airflow.core.design import Design
-from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.fidelity.comparison import Comparison, NullDistribution
 from pcaqs_airflow.core.fidelity.units import Units
 from pcaqs_airflow.core.fidelity.view import View
-from pcaqs_airflow.core.randomness import stream
-from pcaqs_airflow.engines import Engine, single_threaded_blas
-from pcaqs_airflow.gate.reference import Bins, Reference, Summary, summarise
-from pcaqs_airflow.gate.schema import MistypedError, conform, schema_problems
-from pcaqs_airflow.io.encoding import Encoding, is_number, number_arrays
-from pcaqs_airflow.io.table import Chunk, Table, row_count
+from pcaqs_airflow.engines import Engine
+from pcaqs_airflow.gate.reference import Reference
+from pcaqs_airflow.gate.sample_reader import SampleReader
+from pcaqs_airflow.gate.schema import UnreadableError, schema_problems
+from pcaqs_airflow.io.encoding import is_text
+from pcaqs_airflow.io.table import Table, row_count
 
 
 @dataclass(frozen=True)
@@ -27,27 +26,25 @@ class Examination:
     """One sample beside its source.
 
     Attributes:
-        schema: The sample's, without its weights.
-        comparison: None if the sample cannot be measured. Then `fault` says why.
-        weight_column: The sample's weights, if it has any.
-        summary, drawn: The sample's own summary and some of its rows, with no stand-in for the rows
-            that could not be drawn.
-        factor: What turns the sample's counts and sums, weighted if it has weights, into the
-            source's. It is 1 for weights that are meant to count source rows.
+        schema: The sample's, without its columns of weights and splits.
         private: Columns that name rows or entities, whose values are never shown.
+        comparison: None if the sample cannot be measured. Then `fault` says why.
+        sample: The sample's own rows. In `comparison`, stand-ins may have joined them.
+        factor: What turns the sample's counts and sums, weighted if it has weights, into the
+            source's. It is 1 for weights that count source rows.
+        splits: Each split, examined as a sample of the whole source.
     """
 
     reference: Reference
     schema: pa.Schema
     rows: int
     weight_column: str | None
+    private: frozenset[str]
     comparison: Comparison | None = None
-    summary: Summary | None = None
-    drawn: Features | None = None
+    sample: View | None = None
     factor: float = 1.0
     fault: str | None = None
-    notes: list[str] = field(default_factory=list)
-    private: frozenset[str] = frozenset()
+    splits: dict[str, Examination] = field(default_factory=dict)
 
 
 def examine(
@@ -55,146 +52,114 @@ def examine(
     sample: Table,
     engine: Engine,
     weight_column: str | None = None,
+    split_column: str | None = None,
     design: Design | None = None,
+    private: frozenset[str] = frozenset(),
 ) -> Examination:
-    """`weight_column` counts if the sample has it and the source does not.
+    """The two named columns count if the sample has them and the source does not.
 
     Without a `design`, the sample's size and weights say how it was drawn.
     """
     source, schema, rows = reference.schema, sample.schema, row_count(sample)
-    if weight_column in source.names or schema.names.count(weight_column) != 1:
-        weight_column = None
-    if weight_column:
-        schema = schema.remove(schema.get_field_index(weight_column))
-    examination = Examination(reference, schema, rows, weight_column)
-    if design and design.weight_column and not weight_column:
-        return replace(examination, fault=f"The sample lacks its {design.weight_column!r} column.")
-    if problems := schema_problems(source, schema, exact=False):
-        return replace(examination, fault=problems[0])
-    if not rows:
-        return replace(examination, fault="The sample has no rows.")
+    added = {
+        name for name in set(schema.names) - set(source.names) if schema.names.count(name) == 1
+    }
+    weights = weight_column if weight_column in added else None
+    splits = (
+        split_column if split_column in added and is_text(schema.field(split_column).type) else None
+    )
+    schema = pa.schema([column for column in schema if column.name not in (weights, splits)])
+    empty = Examination(reference, schema, rows, weights, private)
+    problems = schema_problems(source, schema, exact=False)
+    for name in (
+        {design.weight_column, design.split_column} - {weights, splits, None} if design else ()
+    ):
+        problems.append(f"The sample lacks its {name!r} column.")
+    if problems or not rows:
+        return replace(empty, fault=[*problems, "The sample has no rows."][0])
 
     keep = min(max(len(reference.pilot.features), 2048) / rows, 1)
-    reader = _Reader(source, reference.encoding, reference.bins, weight_column, keep)
+    reader = SampleReader(source, reference.encoding, reference.bins, weights, splits, keep)
     try:
-        view = _read(reader, sample, engine)
-    except _UnreadableError as error:
-        return replace(examination, fault=str(error))
-    with single_threaded_blas():
-        comparison, notes = compare_views(reference, view, design)
-    if further := [name for name in schema.names if name not in source.names]:
-        notes.append(f"Columns that the source lacks were not judged: {', '.join(further[:10])}.")
+        views = reader.read(sample, engine)
+    except UnreadableError as error:
+        return replace(empty, fault=str(error))
+    view = reduce(add, views.values())
     # Weights that average 1 or less cannot count source rows, so another tool meant them as ratios.
-    counts_rows = weight_column and (design or view.summary.weight > rows * (1 + 1e-6))
-    factor = 1.0 if counts_rows else reference.rows / view.summary.weight
-    return replace(
-        examination,
-        comparison=comparison,
-        summary=view.summary,
-        drawn=view.features,
-        factor=factor,
-        notes=notes,
+    counts_rows = bool(weights and (design or view.summary.weight > rows * (1 + 1e-6)))
+    whole = _measured(empty, view, design, reference.rows if counts_rows else None)
+    if not splits:
+        return whole
+
+    shares, examined = design.splits if design else None, {}
+    full_weight = reference.rows if counts_rows else view.summary.weight
+    for name in dict.fromkeys([*(shares or ()), *sorted(views)]):
+        if name not in views or (shares and name not in shares):
+            fault = "It has no rows. Raise its share or the sample's size."
+            examined[name] = replace(
+                empty, rows=0, fault="It is not in splits." if name in views else fault
+            )
+        elif shares:
+            examined[name] = _measured(
+                empty, views[name], design, full_weight * shares[name], shares[name]
+            )
+        else:
+            examined[name] = _measured(empty, views[name], None, None)
+    return replace(whole, splits=examined)
+
+
+def _measured(
+    empty: Examination, view: View, design: Design | None, weight: float | None, share: float = 1.0
+) -> Examination:
+    """`weight` is what the rows' weights should add up to, if that is known."""
+    comparison = compare_views(empty.reference, view, design, share)
+    if weight:  # Stand-ins have weights that count source rows, so they bring their own sum.
+        stand_ins = comparison.sample.summary.weight - view.summary.weight
+        total = view.summary.weight / weight + stand_ins / (share * empty.reference.rows)
+        comparison = replace(comparison, weight_ratio=total)
+    factor = empty.reference.rows / (
+        weight if weight and empty.weight_column else view.summary.weight
     )
+    return replace(empty, rows=view.summary.rows, comparison=comparison, sample=view, factor=factor)
 
 
 def compare_views(
-    reference: Reference, sample: View, design: Design | None = None
-) -> tuple[Comparison, list[str]]:
-    """Set a sample beside its source, allowing for how it was drawn. Also return any notes."""
-    pilot, total, notes = reference.pilot, reference.rows, []
+    reference: Reference, sample: View, design: Design | None = None, share: float = 1.0
+) -> Comparison:
+    """`sample` is the part `share` of what `design` drew."""
+    pilot, total = reference.pilot, reference.rows
     largest = design.largest_entities if design else None
     source = View(reference.bins, reference.summary, pilot.features, pilot.weights, pilot.entities)
     if largest is not None:
         source = replace(source, largest_entity=int(largest.max(initial=1)))
-    rate = min(sample.summary.rows / total, 1.0)
-    if design and design.pilot_probabilities is not None:
-        probabilities, weights = design.pilot_probabilities, source.weights_at(slice(None))
-        pilot_rate = weights.sum() / total
-        if len(absent := np.flatnonzero(probabilities == 0)):
-            sample = _completed(sample, pilot.features.take(absent), weights[absent] / pilot_rate)
-            probabilities = np.where(probabilities == 0, pilot_rate, probabilities)
-            share = weights[absent].sum() / weights.sum()
-            notes.append(
-                f"Rows that could not be drawn are about {share:.2%} "
-                "of the source. The metrics do not count their absence against the sample."
-            )
-        if pilot.entities is None:
-            units = Units.of_rows(pilot.features, total, probabilities)
-        else:
-            units = Units.of_entities(pilot, total, probabilities, largest)
-    elif sample.weights is not None and sample.weights.any() and pilot.entities is None:
-        # The weights are all that is known of the design, so the sample stands in for the pilot.
-        rows = np.flatnonzero(sample.weights)
-        weights = sample.weights[rows] * (total / sample.summary.weight)
-        units = Units.of_rows(sample.features.take(rows), total, 1 / weights, weights)
-    elif pilot.entities is not None:
+    weights = sample.weights if sample.weights is not None and sample.weights.any() else None
+    chances = design.pilot_probabilities if design else None
+    if chances is not None and not chances.all():
+        # The pilot's rows stand in for those that could not be drawn, which are not a fault.
+        absent, held = np.flatnonzero(chances == 0), source.weights_at(slice(None))
+        pilot_rate, own = held.sum() / total, sample.weights_at(slice(None))
+        stand_ins = View.of(
+            pilot.features.take(absent), sample.bins, share * held[absent] / pilot_rate
+        )
+        sample = replace(sample, weights=own * (sample.summary.weight / own.sum())) + stand_ins
+        chances = np.where(chances == 0, pilot_rate, share * chances)
+    elif chances is not None:
+        # Splits of rows may each have their own chances, which only their weights show.
+        chances = share * chances if share == 1 or pilot.entities is not None else None
+
+    if pilot.entities is not None:
+        rate = sample.summary.rows / total
         if design and design.entities and design.source_entities:
-            rate = design.entities / design.source_entities
-        elif sample.weights is not None and sample.weights.any():
-            # The sample does not say which entity had which chance, so allow the lowest.
-            rate = sample.summary.weight / total / sample.weights.max()
-        units = Units.of_entities(pilot, total, rate, largest)
+            rate = share * design.entities / design.source_entities
+        elif weights is not None:  # Nothing says which entity had which chance, so allow the least.
+            rate = sample.summary.weight / total / weights.max()
+        units = Units.of_entities(pilot, total, rate if chances is None else chances, largest)
+    elif chances is None and weights is not None:
+        # The weights are all that is known of the design, so the sample stands in for the pilot.
+        rows = np.flatnonzero(weights)
+        weights = weights[rows] * (total / sample.summary.weight)
+        units = Units.of_rows(sample.features.take(rows), total, 1 / weights, weights)
     else:
-        units = Units.of_rows(pilot.features, total, rate)
-    return Comparison(NullDistribution(source, units, reference.replicates), sample), notes
-
-
-def _completed(sample: View, absent: Features, weights: NDArray[np.float64]) -> View:
-    """Let the pilot's rows stand in for the classes that the design leaves out."""
-    held = sample.weights_at(slice(None))
-    return View(
-        sample.bins,
-        sample.summary + summarise(absent, sample.bins, weights),
-        Features.concatenate([sample.features, absent]),
-        np.r_[held * (sample.summary.weight / held.sum()), weights],
-    )
-
-
-class _UnreadableError(Exception):
-    """The sample's values cannot be measured. The message holds none of them."""
-
-
-@dataclass(frozen=True)
-class _Reader:
-    source: pa.Schema
-    encoding: Encoding
-    bins: Bins
-    weight_column: str | None
-    keep: float
-
-
-def _read(reader: _Reader, sample: Table, engine: Engine) -> View:
-    names = [*reader.source.names, *([reader.weight_column] if reader.weight_column else [])]
-    summary, drawn, weights = None, [], []
-    for result in engine.map(partial(_read_chunk, reader), sample.shards(names), "Validating"):
-        if isinstance(result, str):
-            raise _UnreadableError(result)
-        summary = result[0] if summary is None else summary + result[0]
-        drawn.append(result[1])
-        weights.append(result[2])
-    if summary is None or not 0 < summary.weight < np.inf:
-        raise _UnreadableError(f"The weights in {reader.weight_column!r} have no positive sum.")
-    kept_weights = np.concatenate(weights) if reader.weight_column else None
-    return View(reader.bins, summary, Features.concatenate(drawn), kept_weights)
-
-
-def _read_chunk(
-    reader: _Reader, chunk: Chunk
-) -> tuple[Summary, Features, NDArray[np.float64]] | str:
-    """A fault comes back as text, since an engine may wrap an exception in its own."""
-    data, name, weights = chunk.data, reader.weight_column, None
-    if name:
-        if not is_number(data.schema.field(name).type):
-            return f"The weights in {name!r} are not numbers."
-        weights = next(number_arrays(data, [(name, None)])).astype(np.float64)
-        if not (np.isfinite(weights) & (weights >= 0)).all():
-            return f"Some weights in {name!r} are null, negative or infinite."
-    try:
-        features = reader.encoding.encode(conform(data, reader.source))
-    except MistypedError as error:
-        return str(error)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError):
-        return "Some of the sample's values cannot be read as the source's types."
-    kept = np.flatnonzero(stream(0, "gate", chunk.index).random(len(data)) < reader.keep)
-    summary = summarise(features, reader.bins, weights)
-    return summary, features.take(kept), np.empty(0) if weights is None else weights[kept]
+        rate = sample.summary.rows / total
+        units = Units.of_rows(pilot.features, total, rate if chances is None else chances)
+    return Comparison(NullDistribution(source, units, reference.replicates), sample)

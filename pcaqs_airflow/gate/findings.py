@@ -9,6 +9,7 @@ import numpy as np
 
 from pcaqs_airflow.core.features import NULL_CODE
 from pcaqs_airflow.core.fidelity.column_metrics import ROUNDING, Scores
+from pcaqs_airflow.core.fidelity.comparison import CALIBRATED
 from pcaqs_airflow.gate.examination import Examination
 from pcaqs_airflow.gate.labels import describe_cells
 from pcaqs_airflow.gate.metrics import METRICS, check_metric
@@ -36,8 +37,7 @@ def find(
         return _outcome(name, Metric(title, meaning, None, passed=False), [reason])
     scores = examination.comparison.scores(name, limit, gamma)
     basis = "set" if limit is not None else "fixed" if name == "range" else "calibrated"
-    # Without weights, or with weights that are only ratios, there is no sum to check.
-    if not len(scores.values) or (name == "weights" and examination.factor != 1):
+    if not len(scores.values):
         return _outcome(
             name, Metric(title, meaning, 0.0, limit, None if limit is None else basis), []
         )
@@ -71,6 +71,20 @@ def find(
     return _outcome(name, metric, reasons)
 
 
+def find_in_split(examination: Examination, name: str, limits: dict[str, float | None]) -> Outcome:
+    """Judge one split by every calibrated metric.
+
+    A set limit was chosen for the whole sample, so for a split it can only loosen the check.
+    """
+    split, reasons = examination.splits[name], []
+    for metric in (*CALIBRATED, "weights"):
+        found = find(split, metric).reasons
+        if found and limits.get(metric) is not None:
+            found = find(split, metric, limits[metric]).reasons
+        reasons += [f"Split {name!r}: {reason}" for reason in found[:1]]
+    return Outcome(split.rows, list(dict.fromkeys(reasons))[:MOST_REASONS])
+
+
 def _outcome(name: str, metric: Metric, reasons: list[str]) -> Outcome:
     return Outcome(metric.value, reasons, {"metric": name, **asdict(metric)}, metric=metric)
 
@@ -101,11 +115,8 @@ def _reason(examination: Examination, name: str, scores: Scores, line: int) -> s
     elif name == "range":
         cause = " Some of the sample's values lie far outside the source's range."
     elif name == "weights":
-        where, total = f"Column {examination.weight_column!r}", examination.reference.rows
-        share = examination.comparison.sample.summary.weight / total
-        cause = (
-            f" The weights add up to {share:.1%} of the source's rows, so totals would be wrong."
-        )
+        where, ratio = "All rows", examination.comparison.weight_ratio
+        cause = f" The weights add up to {ratio:.1%} of what they should, so totals would be wrong."
     return (
         f"{where}: {title} ({name}) is {figure(value)}, over its limit of {figure(limit)}.{cause}"
     )

@@ -32,8 +32,8 @@ def smallest_group(examination: Examination) -> int | None:
 
 def query_errors(examination: Examination) -> list[QueryError]:
     """Totals, and counts and averages by group, each against the whole source's answer."""
-    reference, sample = examination.reference, examination.summary
-    assert sample
+    assert examination.sample
+    reference, sample = examination.reference, examination.sample.summary
     # A random sample's squared error in a mean is this many times the variance of one row.
     noise = max(1 / sample.rows - 1 / reference.rows, 0)
     answers = [_answers(examination, each) for each in (reference.summary, *reference.replicates)]

@@ -7,8 +7,8 @@ import pyarrow as pa
 from pcaqs_airflow.io.encoding import is_number, is_text, plain, plain_type
 
 
-class MistypedError(Exception):
-    """A column's values cannot stand for the source's."""
+class UnreadableError(Exception):
+    """The sample's values cannot be measured. The message holds none of them."""
 
 
 def schema_problems(source: pa.Schema, sample: pa.Schema, exact: bool) -> list[str]:
@@ -35,7 +35,7 @@ def conform(data: pa.Table, source: pa.Schema) -> pa.Table:
         try:
             columns[field.name] = _conformed(data[field.name], field)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError):
-            raise MistypedError(_mistyped(field, data[field.name].type)) from None
+            raise UnreadableError(_mistyped(field, data[field.name].type)) from None
     return pa.table(columns)
 
 
@@ -66,7 +66,7 @@ def _conformed(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
     if column.null_count == len(column):
         return pa.chunked_array([pa.nulls(len(column), values)])
     if is_text(column.type) and _family(values) not in ("text", "moment") and values != pa.null():
-        raise MistypedError(_mistyped(field, column.type))
+        raise UnreadableError(_mistyped(field, column.type))
     if pa.types.is_floating(column.type) and pa.types.is_null(values):
         return pa.chunked_array([pa.array(column.to_numpy(), from_pandas=True)])
     if pa.types.is_temporal(values):  # Features count the source's own units.

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pcaqs_airflow import __version__
-from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config import SamplingConfig, Settings
 from pcaqs_airflow.core.design import Design
 from pcaqs_airflow.engines import Engine, single_threaded_blas
 from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.gate.examination import Examination, examine
+from pcaqs_airflow.gate.findings import find, find_in_split
 from pcaqs_airflow.gate.gx.checkpoint import CheckpointResult, Measured, run_checkpoint
 from pcaqs_airflow.gate.gx.evidence import SampleEvidence
-from pcaqs_airflow.gate.gx.expectations import ExpectSampleNotToRepeatRows
+from pcaqs_airflow.gate.gx.expectations import ExpectSampleNotToRepeatRows, ExpectSplitToMatchSource
 from pcaqs_airflow.gate.gx.own_suite import metric_expectation, size_expectations
 from pcaqs_airflow.gate.gx.user_frame import needed_frame
 from pcaqs_airflow.gate.gx.user_suite import user_expectations
@@ -21,7 +22,7 @@ from pcaqs_airflow.gate.metrics import metric_limits
 from pcaqs_airflow.gate.queries import query_errors, query_gains, smallest_group
 from pcaqs_airflow.gate.reference import Reference
 from pcaqs_airflow.gate.repeats import find_repeats
-from pcaqs_airflow.gate.report.model import Report
+from pcaqs_airflow.gate.report.model import Report, SplitReport
 from pcaqs_airflow.gate.report.pictures import column_reports
 from pcaqs_airflow.gate.report.wording import assertions_of, caveats, verdict_of
 from pcaqs_airflow.io.table import Table
@@ -72,6 +73,9 @@ class Gate:
         suite = size_expectations(config, design, **shared)
         suite += [metric_expectation(config, name, limits[name], **shared) for name in limits]
         own = [*measured, *((each, each.measure(examination)) for each in suite)]
+        with single_threaded_blas():
+            splits = {name: find_in_split(examination, name, limits) for name in examination.splits}
+        own += [(ExpectSplitToMatchSource(split=name, **shared), splits[name]) for name in splits]
         if source is not None and examination.comparison:
             repeats = find_repeats(examination, source, sample, self.engine)
             own.append((ExpectSampleNotToRepeatRows(reference_uri=reference_uri), repeats))
@@ -95,6 +99,10 @@ class Gate:
             columns=[],
             refresh=design.refresh if design else None,
             accepted=accepted,
+            splits=[
+                SplitReport(name, each.rows, not splits[name].reasons, each.factor, _gain(each))
+                for name, each in examination.splits.items()
+            ],
             settings=config.public(),
             product_version=__version__,
         )
@@ -103,16 +111,23 @@ class Gate:
         return Verdict(report, checkpoint, examination)
 
     def _examine(self, reference: Reference, sample: Table, design: Design | None) -> Examination:
-        sampling = self.settings
-        weight_column = design.weight_column if design else sampling.weight_column
-        added = set(sample.schema.names) - set(reference.schema.names)
-        if not design and weight_column not in {*added, "sample_weight"}:
-            raise SettingsError(
-                f"weight_column={weight_column!r} must name a column that the sample has and the "
-                "source lacks. Correct the name, or leave it out."
-            )
-        examination = examine(reference, sample, self.engine, weight_column, design)
-        return replace(examination, private=frozenset([*sampling.key, *sampling.group_by]))
+        sampling, added = self.settings, set(sample.schema.names) - set(reference.schema.names)
+        for option in () if design else ("weight_column", "split_column"):
+            name = getattr(sampling, option)
+            if name not in {*added, getattr(SamplingConfig, option)}:
+                raise SettingsError(
+                    f"{option}={name!r} must name a column that the sample has and the source "
+                    "lacks. Correct the name, or leave it out."
+                )
+        private = frozenset([*sampling.key, *sampling.group_by, *(sampling.follow_on or ())])
+        named = design or sampling
+        columns = named.weight_column, named.split_column
+        return examine(reference, sample, self.engine, *columns, design, private)
+
+
+def _gain(examination: Examination) -> float | None:
+    metric = find(examination, "energy").metric
+    return metric.gain if metric else None
 
 
 def _with_figures(

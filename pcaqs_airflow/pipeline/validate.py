@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pcaqs_airflow.config import Settings
 from pcaqs_airflow.errors import GateRefusedError
 from pcaqs_airflow.gate.facts import facts_of, refusal
 from pcaqs_airflow.gate.gx.expectations import ExpectSourceNotToHaveDrifted
@@ -18,13 +17,13 @@ from pcaqs_airflow.gate.report.model import Report
 from pcaqs_airflow.gate.report.pictures import strata_plane, variance_explained
 from pcaqs_airflow.gate.source_checks.drift import baseline_of
 from pcaqs_airflow.gate.verdict import Gate, Verdict
-from pcaqs_airflow.io.parquet.footers import snapshot_files
+from pcaqs_airflow.io.files.reader import parquet_table
 from pcaqs_airflow.io.sink import StagedSample
 from pcaqs_airflow.io.table import Table
 from pcaqs_airflow.pipeline import artifacts
 from pcaqs_airflow.pipeline.job import Job, StageAttempt
 from pcaqs_airflow.pipeline.source_checks import BASELINE, check_source
-from pcaqs_airflow.runs.files import load_staged
+from pcaqs_airflow.runs.staging import load_staged
 from pcaqs_airflow.storage.artifacts import ArtifactRef, ArtifactStore
 
 PAGE = "report.html"
@@ -78,7 +77,7 @@ def _read_back(job: Job, staged: StagedSample) -> Table:
     """The staged parts, with the schema and row counts of their own footers."""
     parts = [[part] for part in staged.parts]
     files = dict(job.engine.map(partial(_verified, staged.store), parts, "Verifying"))
-    return snapshot_files(staged.store.folder, files, Settings(), job.engine)
+    return parquet_table(staged.store.folder, files, job.engine)
 
 
 def _verified(store: ArtifactStore, part: ArtifactRef) -> tuple[str, Mapping[str, Any]]:

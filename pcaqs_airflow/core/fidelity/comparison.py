@@ -74,8 +74,15 @@ class NullDistribution:
 
 @dataclass(frozen=True)
 class Comparison:
+    """One sample's metrics, each computed when it is first asked for.
+
+    Attributes:
+        weight_ratio: The sum of the sample's weights over what it should be, if that is known.
+    """
+
     chance: NullDistribution
     sample: View
+    weight_ratio: float = 1.0
     _known: dict[Key, Scores] = field(default_factory=dict, repr=False)
 
     @property
@@ -157,8 +164,7 @@ class Comparison:
         variance = units.copies @ (units.sizes**2 * (1 / units.probabilities - 1))
         variance += np.square(units.large_entities).sum() / units.fraction
         limit = math.sqrt(2 * exponent * variance) + exponent * units.largest_jump / 3
-        gap = abs(self.sample.summary.weight / self.source.summary.rows - 1)
-        return Scores.single(gap, math.nan, limit)
+        return Scores.single(abs(self.weight_ratio - 1), math.nan, limit)
 
     @property
     def _variance(self) -> float:

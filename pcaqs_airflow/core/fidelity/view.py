@@ -40,7 +40,14 @@ class View:
         """The view of a table that is all in `features`."""
         return cls(bins, summarise(features, bins, weights), features, weights)
 
+    def __add__(self, other: View) -> View:
+        """The rows of both, which must be weighted alike and hold no entities."""
+        weights = None if self.weights is None else np.r_[self.weights, other.weights]
+        features = Features.concatenate([self.features, other.features])
+        return View(self.bins, self.summary + other.summary, features, weights)
+
     def weights_at(self, rows: NDArray[np.integer] | slice) -> Array:
+        """The weights of some drawn rows, which are 1 if the table has none."""
         return (np.ones(len(self.features)) if self.weights is None else self.weights)[rows]
 
     @property

@@ -117,6 +117,15 @@ class ExpectSampleNotToRepeatRows(SampleExpectation):
         return Outcome(None, ["Repeats need the source, not its reference. Use compare."])
 
 
+class ExpectSplitToMatchSource(SampleExpectation):
+    """Expect one split to be a good sample by itself. Only the gate can evaluate it."""
+
+    split: str
+
+    def judge(self, examination: Examination) -> Outcome:
+        return Outcome(None, ["Splits are judged by a run or by compare, and not in a suite."])
+
+
 class MetricExpectation(SampleExpectation, ABC):
     """Expect one metric to be within its limit.
 

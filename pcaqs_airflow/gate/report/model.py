@@ -64,6 +64,17 @@ class QueryError:
 
 
 @dataclass(frozen=True)
+class SplitReport:
+    """One split, judged as a sample by itself. `gain` is that in energy distance."""
+
+    name: str
+    rows: int
+    passed: bool
+    factor: float
+    gain: float | None
+
+
+@dataclass(frozen=True)
 class Assertion:
     """The result of one expectation. `own` is false for those of the user's suite."""
 
@@ -220,6 +231,7 @@ class Report:
     query_gains: dict[str, float] = field(default_factory=dict)
     refresh: RefreshCounts | None = None
     accepted: list[str] = field(default_factory=list)
+    splits: list[SplitReport] = field(default_factory=list)
 
     def to_json(self) -> str:
         """The whole report, with the names of its attributes as keys."""

@@ -49,8 +49,8 @@ def column_reports(
                     limit_ratios, places, np.where(at_fault[places].any(1, keepdims=True), 0, found)
                 )
     unweighted = None
-    if examination.weight_column and examination.drawn:
-        cells, _ = column_cells(examination.drawn, reference.bins.edges)
+    if examination.weight_column and examination.sample:
+        cells, _ = column_cells(examination.sample.features, reference.bins.edges)
         unweighted = [np.bincount(c, minlength=reference.bins.width) / len(c) for c in cells]
     kl, schema = comparison.scores("kl", checks["kl"]), reference.schema
     columns = reference.encoding.columns

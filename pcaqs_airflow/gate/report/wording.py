@@ -6,6 +6,8 @@ import math
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
+
 from pcaqs_airflow.core.design import Design
 from pcaqs_airflow.core.fidelity.bins import CLIP
 from pcaqs_airflow.gate.examination import Examination
@@ -51,6 +53,8 @@ def _assertion(result: dict[str, Any], outcome: Outcome | None, names: list[str]
     elif outcome and (metric := outcome.metric):
         detail = f"{outcome.details['metric']} {figure(metric.value)}, limit {figure(metric.limit)}"
         column = metric.column
+    elif outcome and "split" in configuration["kwargs"]:
+        detail = f"{configuration['kwargs']['split']}, with {outcome.observed:,} rows"
     elif counts := _counts(found):
         detail = counts
     elif "observed_value" in found:
@@ -105,10 +109,19 @@ def verdict_of(
 
 def caveats(examination: Examination, design: Design | None) -> list[str]:
     """What else a reader of the report should know."""
-    notes = [*(design.notes if design else ()), *examination.notes]
+    notes = list(design.notes if design else ())
     if examination.comparison is None:
         return notes
     reference, space = examination.reference, examination.reference.bins.space
+    if design and design.pilot_probabilities is not None and not design.pilot_probabilities.all():
+        share = np.average(design.pilot_probabilities == 0, weights=reference.pilot.weights)
+        notes.append(
+            f"Rows that could not be drawn are about {share:.2%} of the source. The metrics do "
+            "not count their absence against the sample, but totals lack them."
+        )
+    known = set(reference.schema.names)
+    if further := [name for name in examination.schema.names if name not in known]:
+        notes.append(f"Columns that the source lacks were not judged: {', '.join(further[:10])}.")
     units = examination.comparison.chance.units.effective_units
     if units < _WEAK_UNITS and examination.rows < reference.rows:
         notes.append(
