@@ -15,6 +15,7 @@ from pcaqs_airflow.gate.labels import describe_cells
 from pcaqs_airflow.gate.metrics import METRICS, check_metric
 from pcaqs_airflow.gate.outcome import Outcome
 from pcaqs_airflow.gate.report.model import Metric, figure
+from pcaqs_airflow.io.encoding import NumberColumn
 
 MOST_REASONS = 5
 
@@ -49,7 +50,8 @@ def find(
     worst, failed = order[0], order[: np.count_nonzero(limit_ratios > 1)]
     # Worst cells differ in size, so their gaps do not add up.
     pooled = scores.cells is None and scores.random.any()
-    total = scores.values.sum()
+    counted = _pooled_lines(examination) if name in ("kl", "js") else slice(None)
+    total = scores.values[counted].sum()
     metric = Metric(
         title,
         meaning,
@@ -57,8 +59,11 @@ def find(
         limit=finite(scores.limits[worst]),
         basis=basis if math.isfinite(scores.limits[worst]) else None,
         random=finite(scores.random[worst]),
-        gain=finite(scores.random.sum() / total) if pooled and total > ROUNDING**1.5 else None,
-        column=" and ".join(_columns(examination, name, worst)) or None,
+        gain=finite(scores.random[counted].sum() / total)
+        if pooled and total > ROUNDING**1.5
+        else None,
+        column=" and ".join(_columns(examination, name, worst) if scores.values.any() else ())
+        or None,
         passed=not len(failed),
     )
     # A fault in one column shows in all of its pairs.
@@ -92,6 +97,13 @@ def _outcome(name: str, metric: Metric, reasons: list[str]) -> Outcome:
 def finite(value: float) -> float | None:
     """The value as JSON can hold it."""
     return float(value) if math.isfinite(value) else None
+
+
+def _pooled_lines(examination: Examination) -> list[int] | slice:
+    """The columns that a gain pools: all but free text, whose hashes no sampler can balance."""
+    columns = enumerate(examination.reference.encoding.columns)
+    kept = [i for i, c in columns if isinstance(c, NumberColumn) or c.vocabulary or not c.buckets]
+    return kept or slice(None)
 
 
 def _columns(examination: Examination, name: str, line: int) -> list[str]:

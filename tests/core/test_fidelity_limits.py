@@ -140,3 +140,22 @@ def test_the_limit_on_repeats_holds_for_draws_with_replacement(mean):
         assert np.count_nonzero(held > 1) <= limit
     chance = stats.poisson.sf(1, mean) / stats.poisson.sf(0, mean)
     assert limit == stats.binom.isf(1e-6, len(held), chance)
+
+
+@pytest.mark.parametrize("pilot_rows", [300, 3000, 6000])
+def test_two_way_limits_allow_for_the_pilots_own_error(pilot_rows):
+    """Limits for one false alarm in ten are passed less often than that, and are not far off."""
+    rng = np.random.default_rng(5)
+    codes = rng.integers(2, 32, (3, 6000), np.uint8)
+    codes[1] = np.where(rng.random(6000) < 0.2, codes[0], codes[1])
+    features = Features(rng.normal(size=(1, 6000)).astype(np.float32), codes)
+    source, ratios = View.of(features, bins_of(features)), []
+    for _ in range(TRIALS):
+        pilot, sample = (features.take(rng.choice(6000, n, False)) for n in (pilot_rows, 1000))
+        chance = NullDistribution(
+            replace(source, features=pilot), Units.of_rows(pilot, 6000, 1 / 6)
+        )
+        scores = Comparison(chance, View.of(sample, source.bins)).scores("two_way")
+        ratios.append(max(scores.values**2 / (scores.limits**2 - 2 * np.log(1000))))
+    assert np.mean(np.array(ratios) > 1) <= 0.1
+    assert max(ratios) > 0.5

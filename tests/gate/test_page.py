@@ -98,6 +98,18 @@ def test_a_passed_run_shows_every_part(show, passed):
     assert page.locator("#timings tbody th").all_inner_texts() == list(passed.timings)
 
 
+def test_the_top_says_which_table_it_is_and_how_to_use_it(show, passed):
+    page = show(passed)
+
+    assert "source.parquet" in page.inner_text("#verdict")
+    assert passed.run in page.inner_text("#verdict")
+    assert "count and sum by 10 to" in page.inner_text("#scaling")
+    assert "900 source rows" in page.inner_text("#smallest")
+    totals = [(q.error, q.random) for q in passed.queries if q.kind == "total"]
+    shown = figures(page.locator("#queries tr", has_text="Totals").locator(".figure"))
+    assert shown == pytest.approx(100 * np.median(totals, axis=0), rel=0.05)
+
+
 def test_each_metric_stands_beside_its_limit_and_random(show, passed):
     page = show(passed)
 

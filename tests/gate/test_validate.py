@@ -100,6 +100,11 @@ def test_every_design_passes(start, options):
     assert run_stages(job, last="validate")["passed"]
 
 
+def test_max_rate_takes_effect_without_the_ceil_rule(start):
+    with pytest.raises(GateRefusedError, match=r"keeps 10.0% of the source, over max_rate=0.05"):
+        run_stages(start(max_rate=0.05))
+
+
 def test_a_ceil_sample_that_keeps_too_much_is_refused_with_settings_that_fit(start):
     job = start(allocation="ceil", components=4, bins=10)
     with pytest.raises(GateRefusedError, match=r"over max_rate=0.2.*components=\d, bins=\d"):
@@ -122,6 +127,7 @@ def test_a_broken_source_is_refused_until_accepted(start, cause):
     job = start(BROKEN[cause], "third", accept_drift=True)
     assert run_stages(job)["published"]
     assert cause in report_of(job).drift.summary
+    assert cause in report_of(job).verdict.partition("Accepted for this run:")[2]
 
 
 def test_drift_is_measured_across_encodings_and_blocks_on_request(start):

@@ -164,7 +164,7 @@ class Comparison:
         variance = units.copies @ (units.sizes**2 * (1 / units.probabilities - 1))
         variance += np.square(units.large_entities).sum() / units.fraction
         limit = math.sqrt(2 * exponent * variance) + exponent * units.largest_jump / 3
-        return Scores.single(abs(self.weight_ratio - 1), math.nan, limit)
+        return Scores.single(round(abs(self.weight_ratio - 1), 12), math.nan, limit)
 
     @property
     def _variance(self) -> float:

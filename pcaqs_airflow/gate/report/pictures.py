@@ -39,15 +39,13 @@ def column_reports(
     comparison, reference = examination.comparison, examination.reference
     assert comparison
     limit_ratios = np.zeros(reference.bins.columns)
-    for width in (1, 2):
-        # A column that fails by itself also fails in its pairs, which is not its partners' fault.
-        at_fault = limit_ratios > 1
-        for name, limit in checks.items():
-            if (places := comparison.columns_of(name)).shape[1] == width:
-                found = comparison.scores(name, limit).limit_ratios[: len(places), None]
-                np.maximum.at(
-                    limit_ratios, places, np.where(at_fault[places].any(1, keepdims=True), 0, found)
-                )
+    for name in sorted(checks, key=lambda name: comparison.columns_of(name).shape[1]):
+        places = comparison.columns_of(name)
+        ratios = comparison.scores(name, checks[name]).limit_ratios[: len(places)]
+        if places.shape[1] == 2:
+            # A pair counts against its columns only if it fails, and neither has failed already.
+            ratios = np.where((ratios > 1) & (limit_ratios[places] <= 1).all(axis=1), ratios, 0)
+        np.maximum.at(limit_ratios, places, ratios[:, None])
     unweighted = None
     if examination.weight_column and examination.sample:
         cells, _ = column_cells(examination.sample.features, reference.bins.edges)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from pcaqs_airflow.core.design import Design
-from pcaqs_airflow.core.fidelity.bins import CLIP
 from pcaqs_airflow.gate.examination import Examination
 from pcaqs_airflow.gate.gx.user_frame import named_columns
 from pcaqs_airflow.gate.outcome import Outcome
@@ -139,14 +138,9 @@ def caveats(examination: Examination, design: Design | None) -> list[str]:
             f"The database drew {reference.candidates:,} candidate rows. Figures that it could not "
             "count exactly come from those, and include their error."
         )
-    if len(space.numbers):
-        notes.append(
-            f"Distances between rows use {len(space.numbers):,} standardised number columns, "
-            f"clipped at {CLIP:g} SDs, with missing values filled by the mean."
-        )
-    elif space.dimensions:
+    if len(space.indicators):
         notes.append("No number column varies, so distances use the commonest categories.")
-    else:
+    elif not space.dimensions:
         notes.append("No column varies, ids aside, so every distance between rows is 0.")
     if far := reference.summary.slots[:, [0, -1]].sum(axis=1).max(initial=0):
         notes.append(
