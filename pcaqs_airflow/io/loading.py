@@ -55,7 +55,14 @@ def staged_tables(sample: StagedSample) -> Iterator[pa.Table]:
             parquet = pq.ParquetFile(private, pre_buffer=False)
             for group in range(parquet.num_row_groups):
                 rows = parquet.read_row_group(group, use_threads=False)
-                yield pa.Table.from_arrays(rows.columns, schema=sample.schema)
+                columns = map(_as_staged, rows.columns, sample.schema.types)
+                yield pa.Table.from_arrays(list(columns), schema=sample.schema)
+
+
+def _as_staged(values: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
+    """Parquet gives back a dictionary only if it is one of text."""
+    is_decoded = pa.types.is_dictionary(kind) and not pa.types.is_dictionary(values.type)
+    return values.dictionary_encode() if is_decoded else values
 
 
 def gathered(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

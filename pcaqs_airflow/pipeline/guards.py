@@ -77,6 +77,8 @@ def check_erases_no_partitions(job: Job, existing: ExistingOutput | None) -> Non
     settings, erased = job.settings, existing.erased if existing else ()
     if not (existing and erased) or settings.replace or settings.incremental:
         return
+    if settings.overwrite and existing.marker is None and not existing.markers:
+        return  # None of it is ours, and `overwrite` is the consent to replace such a table.
     if max(erased) >= _FEW_ROWS or 2 * sum(erased) >= existing.rows:
         raise DestinationError(
             f"The sample has no rows for {len(erased):,} of the partitions of "

@@ -50,10 +50,11 @@ def table(request, tmp_path):
         def run(statement):
             with closing(connect()) as connection, closing(connection.cursor()) as cursor:
                 cursor.execute(statement)
-                if statement.startswith("SELECT"):
-                    names = [column[0] for column in cursor.description]
-                    rows = [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
-                    return pa.Table.from_pylist(rows)
+                if not statement.startswith("SELECT"):
+                    return None
+                names = [column[0] for column in cursor.description]
+                rows = [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+                return pa.Table.from_pylist(rows)
 
         read = lambda: run("SELECT * FROM t")  # noqa: E731
         edit = lambda: run("UPDATE t SET x = -1 WHERE day = 1")  # noqa: E731

@@ -41,7 +41,7 @@ _PERMANENT = (
 
 @cache
 def keep_nested_nulls() -> None:
-    """Call this before PyIceberg reads or writes rows, in the process that does so.
+    """Call this before PyIceberg writes rows, in the process that does so.
 
     PyIceberg turns a null list or map of structs into an empty one, and offers no hook.
     """
@@ -87,7 +87,6 @@ class IcebergTable:
     @contextmanager
     def catalog(self, kind: type[PcaqsError], verb: str) -> Iterator[Catalog]:
         """The open catalog. A permanent failure while it is open is raised as `kind`."""
-        keep_nested_nulls()
         conn_id, _, name = self.address.path.partition("/")[0].rpartition("@")
         extras = self.connections.connection(conn_id).extra_dejson if conn_id else {}
         properties = {key: str(value) for key, value in {**extras, **self.address.options}.items()}
