@@ -1,82 +1,47 @@
-"""Kill runs at random moments, and check what a reader, a retry and a rerun then find."""
+"""Kill runs at chosen moments, and check what a reader, a retry and a rerun then find."""
 
 import os
 import signal
 import time
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from itertools import count, pairwise
+from itertools import count, cycle, pairwise
 from random import Random
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from pcaqs_airflow.config import STAGES, Settings
-from pcaqs_airflow.pipeline import Job, publish, run_job, run_stage
+from pcaqs_airflow.config import STAGES
+from pcaqs_airflow.pipeline import Job, guards, run_job, run_stage
 from pcaqs_airflow.runs.prune import prune
+from pcaqs_airflow.runs.publications import PUBLICATIONS
 from pcaqs_airflow.storage import locate
 from tests.faults.children import child, in_child
+from tests.faults.scenarios import Incremental, WholeTable, rows_in, write_source
 from tests.faults.targets import Target
-from tests.samples import mixed_table
 
-SEEDS = (0, 1)
-_NEW_TABLE_SHARE = 0.25
+COMMIT, AFTER_COMMIT = "a commit", "the moment after a commit"
 _DONE = "done"
-
-
-def write_source(target):
-    table = mixed_table(600).select(["id", "x", "delay", "colour"])
-    for part in range(2):
-        buffer = pa.BufferOutputStream()
-        pq.write_table(table.slice(300 * part, 300), buffer)
-        file = locate(f"{target.root}/source/{part}.parquet", target.connections)
-        file.write_bytes(buffer.getvalue().to_pybytes())
-
-
-def options_for(target, name, seed):
-    return {
-        "source": f"{target.root}/source",
-        "destination": target.destination(name),
-        "workdir": f"{target.root}/work",
-        "rate": 0.1,
-        "seed": seed,
-        "workers": 2,
-    }
-
-
-def rows_in(target, name):
-    table = target.read(name)
-    return None if table is None else table.sort_by("id").to_pydict()
-
-
-def undisturbed_rows(target):
-    """The rows that each seed gives."""
-    write_source(target)
-    rows = {}
-    for seed in SEEDS:
-        settings = Settings.parse(options_for(target, "undisturbed", seed))
-        run_job(Job.standalone(settings, target.connections))
-        rows[seed] = rows_in(target, "undisturbed")
-    assert rows[0] != rows[1]
-    return rows
+_NEW_TABLE_SHARE = 0.25
+_LONGEST_MOMENT_SECONDS = 0.002
 
 
 @dataclass
 class Campaign:
-    """Runs take turns with two seeds, so that the old and the new sample always differ.
+    """Kills of one kind of job that publishes to one system.
 
     Attributes:
-        held: The seed of the sample that `table` holds, if it exists yet.
-        seconds: How long each stage took when it last ran to its end.
+        commit_share: The share of kills that are aimed during or just after a commit.
+        turn: How many samples `table` has held.
+        held: The rows of `table`, if it exists yet.
+        seconds: How long each stage, and a commit, took when it last ran to its end.
     """
 
     target: Target
-    expected: dict
+    scenario: WholeTable
     random: Random
+    commit_share: float
     table: str = "t0"
-    held: int | None = None
+    turn: int = 0
+    held: list | None = None
     seconds: dict = field(default_factory=dict)
     tally: Counter = field(default_factory=Counter)
 
@@ -84,92 +49,133 @@ class Campaign:
         in_child(self.target.prepare)
         in_child(write_source, self.target)
         source = in_child(self._source_state)
-        for trial in count():
-            if trial and self.random.random() < _NEW_TABLE_SHARE:
-                self.table, self.held = f"t{trial}", None
-            stages = self.target.stages
-            self._trial(trial, stages[self.tally["kills"] % len(stages)] if trial else None)
+        stages = list(self.scenario.stages or self.target.stages)
+        self.random.shuffle(stages)
+        stages, moments = cycle(stages), cycle(self.random.sample([COMMIT, AFTER_COMMIT], 2))
+        self._trial(0, None)
+        for trial in count(1):
             if self.tally["kills"] == kills:
                 break
-        for number in (signal.SIGKILL, signal.SIGCONT):
-            self._contest(number)
+            if self.random.random() < _NEW_TABLE_SHARE:
+                self.table, self.turn, self.held = f"t{trial}", 0, None
+            at_commits = self.tally[f"in {COMMIT}"] + self.tally[f"in {AFTER_COMMIT}"]
+            is_due = at_commits + 0.5 <= self.commit_share * (self.tally["kills"] + 1)
+            self._trial(trial, next(moments if is_due else stages))
+        if type(self.scenario) is WholeTable:
+            for number in (signal.SIGKILL, signal.SIGCONT):
+                self._contest(number)
         assert in_child(self._source_state) == source, "The source was touched."
-        in_child(self._check_pruning)
+        in_child(self._prune_and_check)
+        if isinstance(self.scenario, Incremental):  # Pruning must have spared its state.
+            self._trial("after-pruning", None)
         return self.tally
 
-    def _trial(self, trial, stage):
-        seed = SEEDS[self.held == SEEDS[0]]
-        options = {**options_for(self.target, self.table, seed), "as_of": datetime.now(UTC)}
-        run = f"{self.table}/run{trial}"
-        reached = self._run_and_kill(options, run, stage)
+    def _options(self, turn):
+        options = in_child(self.scenario.options, self.target, self.table, turn)
+        return {**options, "as_of": datetime.now(UTC)}
+
+    def _trial(self, trial, aim):
+        options, run = self._options(self.turn), f"{self.table}/run{trial}"
+        reached = self._run_and_kill(options, run, aim)
         recovery = self.random.choice(["retry", "rerun"])
-        found = in_child(self._check_and_recover, options, run, reached, recovery)
-        self.held = seed
+        found, self.held = in_child(self._check_and_recover, options, run, reached, recovery)
+        self.turn += 1
         if reached != _DONE:
             self.tally.update(["kills", f"in {reached}", f"reader saw {found}", recovery])
 
-    def _run_and_kill(self, options, run, stage):
-        """The stage that the kill met. A run that gets to its end first is no kill."""
+    def _run_and_kill(self, options, run, aim):
+        """Where the kill met the run. A run that gets to its end first is no kill."""
+        fraction = self.random.random()
 
         def work(send):
-            for name in STAGES:
+            def begin(name):
                 send((name, time.monotonic()))
-                run_stage(Job.open(options, run, self.target.connections), name)
-            send((_DONE, time.monotonic()))
+                if name == aim:
+                    # The alarm has no handler, so it ends the process at once, as SIGKILL does.
+                    # The system's own timer hits a commit that takes under a millisecond.
+                    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                    span = _LONGEST_MOMENT_SECONDS if aim == AFTER_COMMIT else self.seconds[aim]
+                    signal.setitimer(signal.ITIMER_REAL, max(fraction * span, 1e-6))
 
+            self._announce_commits(begin)
+            for name in STAGES:
+                begin(name)
+                run_stage(Job.open(options, run, self.target.connections), name)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            begin(_DONE)
+
+        starts = []
         with child(work) as (process, receive):
-            starts = [receive()]
-            while starts[-1][0] not in (stage, _DONE):
-                starts.append(receive())
-            if stage:
-                moment = starts[-1][1] + self.random.random() * self.seconds[stage]
-                time.sleep(max(moment - time.monotonic(), 0))
-                process.kill()
-                with suppress(EOFError):
-                    while True:
-                        starts.append(receive())
+            try:
+                while not starts or starts[-1][0] != _DONE:
+                    starts.append(receive())
+            except EOFError:
+                process.join()
+                assert process.exitcode == -signal.SIGALRM, "The run died before it was killed."
         self.seconds |= {name: end - start for (name, start), (_, end) in pairwise(starts)}
         return starts[-1][0]
 
+    def _announce_commits(self, begin):
+        owner, name, *statement = self.target.commit
+        commit = getattr(owner, name)
+
+        def announced(*arguments, **keywords):
+            if statement and statement[0] not in arguments:
+                return commit(*arguments, **keywords)
+            begin(COMMIT)
+            result = commit(*arguments, **keywords)
+            begin(AFTER_COMMIT)
+            return result
+
+        setattr(owner, name, announced)
+
     def _check_and_recover(self, options, run, reached, recovery):
-        connections, new = self.target.connections, self.expected[options["seed"]]
-        job = Job.open(options, run, connections)
-        rows = rows_in(self.target, self.table)
-        assert rows in (new, self.expected.get(self.held)), "A reader saw no whole sample."
-        if rows == new:
-            verdict = job.run.manifest("validate")
+        connections, old = self.target.connections, self.held
+        seen = rows_in(self.target, self.table)
+        was_new = self.scenario.is_new(seen, old, self.turn)
+        if seen != old:
+            verdict = Job.open(options, run, connections).run.manifest("validate")
             assert verdict and verdict.facts["passed"], "A sample went out before its verdict."
+            assert was_new or not self.target.is_atomic, "A reader saw no whole sample."
         if reached != _DONE:
             if recovery == "retry":
-                for stage in STAGES[STAGES.index(reached) :]:
+                for stage in STAGES[STAGES.index(reached if reached in STAGES else "publish") :]:
                     result = run_stage(Job.open(options, run, connections), stage)
             else:
                 later = {**options, "as_of": datetime.now(UTC)}
                 result = run_job(Job.open(later, f"{run}-again", connections))
             assert result["published"]
-        assert rows_in(self.target, self.table) == new, f"The {recovery} gave other rows."
-        return "new" if rows == new else "old" if rows else "no table yet"
+        rows = rows_in(self.target, self.table)
+        assert self.scenario.is_new(rows, old, self.turn), f"The {recovery} gave other rows."
+        if was_new:
+            assert rows == seen, f"The {recovery} changed rows that were published."
+            return "new", rows
+        if seen == old:
+            return "old" if old else "no table yet", rows
+        for day in range(3):
+            before, between, after = (
+                [r for r in t or [] if r["day"] == day] for t in (old, seen, rows)
+            )
+            assert between in (before, after), "A reader saw no whole partition."
+        return "some partitions", rows
 
     def _contest(self, number):
         """An older run halts between its decision and its commit, holding whatever lock there is.
 
         A newer one starts, and the older is then killed or let go. Either way the newer wins.
         """
-        connections, seed = self.target.connections, SEEDS[self.held == SEEDS[0]]
-        older, newer = (
-            {**options_for(self.target, self.table, its_seed), "as_of": datetime.now(UTC)}
-            for its_seed in (self.held, seed)
-        )
+        connections = self.target.connections
+        older, newer = self._options(self.turn + 1), self._options(self.turn)
 
         def hold(send):
-            check = publish.check_may_replace
+            check = guards.check_erases_no_partitions
 
             def halt_once(*arguments):
-                publish.check_may_replace = check
+                guards.check_erases_no_partitions = check
                 send("holding")
                 os.kill(os.getpid(), signal.SIGSTOP)
 
-            publish.check_may_replace = halt_once
+            guards.check_erases_no_partitions = halt_once
             send(run_job(Job.open(older, f"{self.table}/older{number}", connections)))
 
         def overtake(send):
@@ -184,8 +190,9 @@ class Campaign:
                 if number == signal.SIGCONT:
                     from_holder()
                 assert from_rival()["published"]
-        assert in_child(rows_in, self.target, self.table) == self.expected[seed], "The older won."
-        self.held = seed
+        self.held = in_child(rows_in, self.target, self.table)
+        assert self.scenario.is_new(self.held, None, self.turn), "The older won."
+        self.turn += 1
         self.tally["contests"] += 1
 
     def _source_state(self):
@@ -195,16 +202,18 @@ class Campaign:
             for path, info in source.files().items()
         }
 
-    def _check_pruning(self):
-        """Each job keeps its note and its published run, and nothing else."""
+    def _prune_and_check(self):
+        """Each job keeps its last published run, and nothing that a kill left."""
         connections = self.target.connections
         workdir = locate(f"{self.target.root}/work", connections)
         prune(workdir, connections, keep=0, idle_hours=0)
         left = {tuple(path[len(workdir.path) + 1 :].split("/")[:2]) for path in workdir.files()}
-        wanted = set()
         for table in {job for job, _ in left}:
-            job = Job.open(options_for(self.target, table, 0), "any/run", connections)
-            wanted |= {(table, "published.json"), tuple(job.published_run().name.split("/"))}
-        assert left == wanted, f"Pruning left or lost {left ^ wanted}"
+            options = {"workdir": str(workdir), "destination": self.target.destination(table)}
+            job = Job.open({**options, **self.target.options}, f"{table}/any", connections)
+            published = {run.id for run in job.published_runs()}
+            kept = {run for job, run in left if job == table} - {PUBLICATIONS}
+            assert job.published_marker().run.partition("/")[2] in kept, "Pruning lost the sample."
+            assert kept <= published, f"Pruning left {kept - published}"
         beside = locate(f"{self.target.root}/out", connections).files()
         assert not [path for path in beside if path.endswith(".partial")]

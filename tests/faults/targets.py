@@ -8,13 +8,18 @@ from pathlib import Path
 
 import duckdb
 import pyarrow as pa
+import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import s3fs
 from deltalake import DeltaTable
 from pyiceberg.catalog.sql import SqlCatalog
 
 from pcaqs_airflow.config import STAGES
+from pcaqs_airflow.io.delta.writer import _Commit
+from pcaqs_airflow.io.duckdb import connection as duckdb_connection
 from pcaqs_airflow.io.parquet.writer import ParquetSink
+from pcaqs_airflow.io.postgres.connection import Session
+from pcaqs_airflow.io.sink import Replacement
 from tests.servers import running_postgres, running_s3
 
 
@@ -41,15 +46,21 @@ class Target:
     destination: The URI of a table, by name.
     read: A table's rows by name, or None if there is no such table.
     stages: Those in which runs are killed.
+    commit: The owner and name of the function that commits. With a statement, only that call.
     prepare: Called in a child before the first run.
+    options: What every job needs in order to publish here.
+    is_atomic: Whether several partitions appear together.
     """
 
     root: str
     destination: Callable[[str], str]
     read: Callable[[str], pa.Table | None]
+    commit: tuple = (ParquetSink, "replace")
     stages: tuple[str, ...] = ("publish",)
     connections: S3Connections | None = None
     prepare: Callable[[], object] = lambda: None
+    options: dict = field(default_factory=dict)
+    is_atomic: bool = True
 
 
 def local(folder, stack):
@@ -57,7 +68,17 @@ def local(folder, stack):
         with suppress(FileNotFoundError):
             return pq.read_table(pa.BufferReader((folder / f"out/{name}.parquet").read_bytes()))
 
-    return Target(str(folder), lambda name: f"{folder}/out/{name}.parquet", read, STAGES)
+    return Target(str(folder), lambda name: f"{folder}/out/{name}.parquet", read, stages=STAGES)
+
+
+def parquet_folder(folder, stack):
+    def read(name):
+        if list(folder.glob(f"out/{name}/*/*.parquet")):
+            return ds.dataset(folder / "out" / name, partitioning="hive").to_table()
+        return None
+
+    layout = {"options": {"partition_by": "day"}, "is_atomic": False}
+    return Target(str(folder), lambda name: f"{folder}/out/{name}", read, **layout)
 
 
 def s3(folder, stack):
@@ -73,9 +94,9 @@ def s3(folder, stack):
         "s3://test@lake",
         lambda name: f"s3://test@lake/out/{name}.parquet",
         read,
-        STAGES,
-        connections,
-        lambda: connections.filesystem().mkdir("lake"),
+        stages=STAGES,
+        connections=connections,
+        prepare=lambda: connections.filesystem().mkdir("lake"),
     )
 
 
@@ -89,7 +110,9 @@ def postgres(folder, stack):
             cursor.execute(f"SELECT * FROM {name}")
             return cursor.fetch_arrow_table()
 
-    return Target(str(folder), lambda name: f"{database.uri}?table={name}", read)
+    return Target(
+        str(folder), lambda name: f"{database.uri}?table={name}", read, (Session, "run", "COMMIT")
+    )
 
 
 def duck(folder, stack):
@@ -102,16 +125,23 @@ def duck(folder, stack):
         ):
             return connection.execute("FROM t").to_arrow_table()
 
-    return Target(str(folder), lambda name: f"duckdb://{folder}/{name}.db?table=t", read)
+    return Target(
+        str(folder),
+        lambda name: f"duckdb://{folder}/{name}.db?table=t",
+        read,
+        (duckdb_connection, "rows", "COMMIT"),
+    )
 
 
 def delta(folder, stack):
     def read(name):
         if not list(folder.glob(f"{name}/_delta_log/*.json")):
             return None
-        return DeltaTable(folder / name).to_pyarrow_table()
+        return pa.table(DeltaTable(folder / name).scan().read_all())
 
-    return Target(str(folder), lambda name: f"delta://{folder}/{name}", read)
+    return Target(
+        str(folder), lambda name: f"delta://{folder}/{name}", read, (_Commit, "_commit_files")
+    )
 
 
 def iceberg(folder, stack):
@@ -123,22 +153,28 @@ def iceberg(folder, stack):
             exists = catalog.table_exists(("db", name))
             return catalog.load_table(("db", name)).scan().to_arrow() if exists else None
 
-    return Target(str(folder), lambda name: f"iceberg://local/db.{name}?{query}", read)
+    return Target(
+        str(folder),
+        lambda name: f"iceberg://local/db.{name}?{query}",
+        read,
+        (SqlCatalog, "commit_table"),
+    )
 
 
 def not_atomic(folder, stack):
     """A sink that writes in place. The harness must catch it."""
 
-    def write_in_place(sink, sample, should_write):
+    def write_in_place(sink, sample, should_write, fill):
         data = sample.store.get_bytes(sample.parts[0])
         Path(sink.place.path).parent.mkdir(exist_ok=True)
         with Path(sink.place.path).open("wb", buffering=0) as file:
             file.write(data[:100])
             time.sleep(0.3)
             file.write(data[100:])
+        return Replacement({"": sample.marker})
 
-    stack.callback(setattr, ParquetSink, "publish", ParquetSink.publish)
-    ParquetSink.publish = write_in_place
+    stack.callback(setattr, ParquetSink, "replace", ParquetSink.replace)
+    ParquetSink.replace = write_in_place
     honest = local(folder, stack)
     return Target(honest.root, honest.destination, honest.read)
 
@@ -146,6 +182,7 @@ def not_atomic(folder, stack):
 TARGETS = {
     "local": local,
     "s3": s3,
+    "folder": parquet_folder,
     "postgres": postgres,
     "duckdb": duck,
     "delta": delta,

@@ -4,16 +4,26 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.faults.targets import TARGETS
+import pytest
 
 
-def test_every_system_holds_and_a_sink_that_writes_in_place_does_not(postgres_server):
-    command = [sys.executable, "-m", "tests.faults", "--kills=9", "--targets", *TARGETS]
-    root = Path(__file__).parents[2]
-    result = subprocess.run([*command, "not-atomic"], cwd=root, capture_output=True, text=True)
-    output = result.stdout + result.stderr
-    for name in TARGETS:
-        assert f"{name}: held" in result.stdout, output
-    assert "not-atomic: BROKEN" in result.stdout, output
-    assert "magic bytes" in result.stdout, output
-    assert result.returncode == 1
+def kill(*arguments):
+    command = [sys.executable, "-m", "tests.faults", *arguments]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    return result.returncode, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("scenario", "systems"), [("table", 7), ("partitions", 5), ("incremental", 1)]
+)
+def test_every_system_holds_when_killed_at_a_commit(postgres_server, scenario, systems):
+    code, output = kill(f"--kills={systems}", "--scenarios", scenario, "--commit-share=1")
+    assert (code, output.count(": held")) == (0, systems), output
+
+
+def test_a_sink_that_writes_in_place_is_caught():
+    code, output = kill(
+        "--kills=4", "--scenarios=table", "--targets=not-atomic", "--commit-share=1"
+    )
+    assert code == 1, output
+    assert "magic bytes" in output

@@ -3,7 +3,6 @@
 import pytest
 
 from pcaqs_airflow.pipeline import run_job
-from pcaqs_airflow.runs.folder import RunFolder
 from pcaqs_airflow.runs.prune import prune
 from tests.io.support import CONNECTIONS, at
 from tests.samples import mixed_table, open_job, write_files
@@ -18,7 +17,7 @@ def test_a_first_publication_that_died_before_its_note_is_kept(tmp_path, monkeyp
     def die(*arguments):
         raise SystemExit
 
-    monkeypatch.setattr(RunFolder, "record_publication", die)
+    monkeypatch.setattr("pcaqs_airflow.pipeline.publish.record_publication", die)
     with pytest.raises(SystemExit):
         run_job(job)
     assert not prune(job.run.workdir, CONNECTIONS, keep=0, idle_hours=0).deleted
@@ -28,9 +27,9 @@ def test_a_first_publication_that_died_before_its_note_is_kept(tmp_path, monkeyp
 
 def test_half_written_markers_and_notes_go_once_they_are_idle(tmp_path):
     suffix = f"{'0' * 32}.partial"
-    names = [f"job/.published.json.{suffix}", f"job/run/.pcaqs-run.json.{suffix}", "job/mine.txt"]
-    (tmp_path / "job/run").mkdir(parents=True)
-    for name in names:
+    names = [f"job/publications/.a.json.{suffix}", f"job/run/.pcaqs-run.json.{suffix}"]
+    for name in (*names, "job/mine.txt"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     prune(at(tmp_path), CONNECTIONS, keep=0, idle_hours=1)
     prune(at(tmp_path), CONNECTIONS, keep=0, idle_hours=0, dry_run=True)

@@ -14,7 +14,7 @@ from pcaqs_airflow.config import STAGES
 from pcaqs_airflow.errors import PcaqsError
 from pcaqs_airflow.pipeline import run_job, run_stage
 from pcaqs_airflow.storage import locate
-from tests.faults.kills import options_for, rows_in, write_source
+from tests.faults.scenarios import options_for, rows_in, write_source
 from tests.faults.targets import TARGETS
 from tests.io.support import Bench
 from tests.samples import open_job, run_stages
@@ -76,7 +76,7 @@ def test_a_full_destination_keeps_the_old_sample(tmp_path, small_disk, system, f
     (small_disk / "ballast").unlink()
     assert rows_in(target, "sample") == old
     assert run_stage(job, "publish")["published"]
-    assert len(rows_in(target, "sample")["id"]) == 60
+    assert len(rows_in(target, "sample")) == 60
     assert rows_in(target, "sample") != old
 
 

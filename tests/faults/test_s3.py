@@ -15,6 +15,7 @@ from pcaqs_airflow.errors import PcaqsError
 from pcaqs_airflow.io.driver_errors import TransientError
 from pcaqs_airflow.io.registry import open_sink
 from pcaqs_airflow.pipeline import Job, run_job, run_stage
+from pcaqs_airflow.runs.staging import load_staged
 from pcaqs_airflow.storage import locate
 from pcaqs_airflow.storage.artifacts import ArtifactStore
 from tests.faults.kills import options_for, write_source
@@ -83,7 +84,7 @@ def test_retries_get_past_a_fault_in_every_kind_of_request(s3, proxy, connection
     assert facts["published"]
     report = (job.run.store("validate").folder / "report.json").read_bytes()
     assert b"job/first" in report and b"unavailable" not in report
-    staged = job.run.manifest("sample").file("parts/sample.parquet")
+    (staged,) = load_staged(job.run, job.run.manifest("sample")).parts
     assert job.sink.place.checksum() == staged.sha256
 
 

@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable, write_deltalake
-from pyiceberg.catalog.rest import CreateTableRequest
 from pyiceberg.exceptions import NoSuchTableError
 from pyiceberg.schema import Schema
 from pyiceberg.table import CommitTableRequest
@@ -172,10 +171,10 @@ class RestrictedCatalog(BaseHTTPRequestHandler):
                     catalog.load_table("db.t"), change.requirements, change.updates
                 )
             )
-        elif (request := CreateTableRequest.model_validate_json(body)).stage_create:
+        elif (request := json.loads(body))["stage-create"]:
             self.refuse(400, "BadRequestException")
         else:
-            self.describe(catalog.create_table("db.t", request.table_schema))
+            self.describe(catalog.create_table("db.t", Schema(**request["schema"])))
 
     def describe(self, table):
         metadata = json.loads(table.metadata.model_dump_json())
