@@ -47,7 +47,7 @@ def options_for(target, name, seed):
 def rows_in(target, name):
     """The destination's rows in order of id, or None if there is no such table."""
     table = target.read(name)
-    return None if table is None else table.sort_by("id").to_pylist()
+    return None if table is None else sorted(table.to_pylist(), key=lambda row: row["id"])
 
 
 def undisturbed_rows(target):

@@ -18,7 +18,7 @@ from pcaqs_airflow.pipeline import Job, run_job, run_stage
 from pcaqs_airflow.runs.staging import load_staged
 from pcaqs_airflow.storage import locate
 from pcaqs_airflow.storage.artifacts import ArtifactStore
-from tests.faults.kills import options_for, write_source
+from tests.faults.scenarios import options_for, write_source
 from tests.faults.proxy import S3Proxy, serving
 from tests.faults.targets import S3Connections, Target
 from tests.io.support import Bench, always
