@@ -5,10 +5,11 @@ from datetime import UTC, date, datetime
 import duckdb
 import pytest
 
+from pcaqs_airflow.engines import ThreadEngine
 from pcaqs_airflow.errors import SettingsError, SourceError
 from pcaqs_airflow.io.retyping import conform
 from pcaqs_airflow.pipeline import Job, run_job
-from tests.io.support import CONNECTIONS, trips
+from tests.io.support import CONNECTIONS, at, rows_of, source, trips
 
 
 @pytest.fixture
@@ -407,3 +408,19 @@ def test_json_and_untidy_csv_on_s3(bench, s3):
     s3.fs.pipe(f"{s3.bucket}/a.csv", b"a,b\r\n1,2\n")
     for name in ("a.jsonl.gz", "a.jsonl", "a.csv"):
         assert bench.read(f"{s3.url}/{name}").to_pydict() == {"a": [1], "b": [2]}
+
+
+def test_a_later_snapshot_opens_only_new_files_and_reads_them_alike(tmp_path):
+    def snapshot(name, text, previous=None):
+        (folder := tmp_path / "in").mkdir(exist_ok=True)
+        (folder / name).write_text(f"day;n;s\n{text}\n")
+        return source(folder).snapshot(at(tmp_path / name), ThreadEngine(1), previous)
+
+    first = snapshot("a.csv", "13/01/2030;2.5;x\n14/01/2030;NA;y")
+    second = snapshot("b.csv", "01/02/2030;1.200;NA", first.snapshot)
+    assert [piece.carried for piece in second.pieces] == [True, False]
+    new = rows_of(second.subset([second.pieces[1].id])).to_pylist()
+    assert new == [{"day": date(2030, 2, 1), "n": 1.2, "s": None}]
+
+    third = snapshot("c.csv", "01/02/2030;many;z", second.snapshot)
+    assert rows_of(third)["n"].to_pylist() == ["2.5", "NA", "1.200", "many"]

@@ -37,7 +37,7 @@ class FileSource:
         if form not in FORMAT_NAMES:
             with optional_import(f"Reading {form.upper()}"):
                 from pcaqs_airflow.io.text.extraction import extract_text
-            return extract_text(root, files, form, options, self.config, folder, engine)
+            return extract_text(root, files, form, options, self.config, folder, engine, previous)
         check_option_names(f"For {FORMAT_NAMES[form]}, read_options", options, ["format"])
         return take_snapshot(_table_files(root, files, form), self.config, engine, previous)
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,7 +22,7 @@ from pcaqs_airflow.io.duckdb.connection import connect
 from pcaqs_airflow.io.files.data_file import DataFile
 from pcaqs_airflow.io.files.listing import Files, listed
 from pcaqs_airflow.io.files.partitions import partition_fields
-from pcaqs_airflow.io.filters.scan import Scan
+from pcaqs_airflow.io.filters.scan import Scan, changed_files
 from pcaqs_airflow.io.parquet.unifying import check_related
 from pcaqs_airflow.io.retyping import conform
 from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable
@@ -53,11 +54,20 @@ def extract_text(
         raise SourceError(f"{root} is empty. Check the path, and what writes it.")
     with connect(workers=getattr(engine, "workers", None)) as connection:
         reader = Reader(connection, root, form, options)
+
+        def extract(scratch: str) -> SnapshotTable:
+            if previous and previous.reading:
+                new = changed_files(filled, config, previous) or filled[:1]
+                with suppress(_RevisedError):
+                    table = _TextTable(reader, filled, new, config, scratch, previous.reading)
+                    return table.extract(folder, engine, previous)
+            return _TextTable(reader, filled, filled, config, scratch).extract(folder, engine)
+
         if form == "csv" and not any(map(options.get, ["skip_footer", "null_padding"])):
             with suppress(MalformedError), reader.explained():
-                return _TextTable(reader, filled, config, "").extract(folder, engine)
+                return extract("")
         with TemporaryDirectory(prefix="pcaqs-") as scratch, reader.explained():
-            return _TextTable(reader, filled, config, scratch).extract(folder, engine)
+            return extract(scratch)
 
 
 class _RevisedError(Exception):
@@ -65,60 +75,71 @@ class _RevisedError(Exception):
 
 
 class _TextTable:
-    def __init__(self, reader: Reader, files: list[DataFile], config: SourceConfig, scratch: str):
-        self.root, self.files, paths = reader.root, files, [file.path for file in files]
-        json = JsonFiles(reader, paths) if reader.form == "json" else None
-        self.texts = {path: json or CsvFile(reader, path, scratch) for path in paths}
-        held = {name: kind for text in self.texts.values() for name, kind in text.columns.items()}
-        check_columns("read_options' types", given := reader.given.get("types", {}), list(held))
+    """Only the `new` files are opened. `known` says how an earlier run read the others."""
+
+    def __init__(
+        self, reader: Reader, files: list[DataFile], new: list[DataFile], config: SourceConfig,
+        scratch: str, known: str = "[{}, {}, {}]",
+    ) -> None:  # fmt: skip
+        self.root, self.files, paths = reader.root, files, [file.path for file in new]
+        held, chosen, nulls = json.loads(known)
+        lines = JsonFiles(reader, paths) if reader.form == "json" else None
+        self.texts = {path: lines or CsvFile(reader, path, scratch) for path in paths}
+        self.held = held | {n: kind for t in self.texts.values() for n, kind in t.columns.items()}
+        check_columns("read_options' types", given := reader.given.get("types", {}), [*self.held])
         types = {field.name: field.type for field in partition_fields(f.partition for f in files)}
-        self.scan = Scan(list(held | types), config)
+        self.scan = Scan(list(self.held | types), config)
         check_related({path: list(t.columns) for path, t in self.texts.items()}, self.scan.names)
-        nothing = ", ".join(f"NULL::{reader.connection.sqltype(kind)}" for kind in held.values())
-        types |= zip(
-            held, reader.connection.sql(f"SELECT {nothing}").arrow().schema.types, strict=True
-        )
+        row = ", ".join(f"NULL::{reader.connection.sqltype(kind)}" for kind in self.held.values())
+        arrow = reader.connection.sql(f"SELECT {row}").to_arrow_table().schema.types
+        types |= zip(self.held, arrow, strict=True)
         self.raw = pa.schema({name: types[name] for name in self.scan.names})
         delimiter, mark = self.texts[paths[0]].delimiter, reader.given.get("decimal_separator")
         self.formats, self.mark = formats(delimiter, mark), mark or "." * (delimiter != ";")
-        # In JSON a string stays one, unless it is a time.
-        times = [item for item in self.formats.items() if item[0].startswith(("ISO", "text"))]
-        self.columns = {
-            name: Column(times if json and name in json.strings else list(self.formats.items()))
-            for name in self.scan.names
-            if held.get(name) == "VARCHAR" and name not in given
-        }
+        self.columns, every = {}, list(self.formats.items())
+        for name in (
+            n for n in self.scan.names if self.held.get(n) == "VARCHAR" and n not in given
+        ):
+            is_string = lines and name in lines.strings  # It stays one, unless it is a time.
+            tried = [f for f in every if not is_string or f[0].startswith(("ISO", "text"))]
+            start = every[list(self.formats).index(chosen.get(name, "empty")) :]
+            self.columns[name] = Column(start, True, markers={**nulls}) if held else Column(tried)
         self.chosen, self.nulls = decide(self.columns, self.mark)
+        if held and (self.held, self.chosen) != (held, chosen):
+            raise _RevisedError
 
-    def extract(self, folder: Location, engine: Engine) -> SnapshotTable:
-        next(self.read(self.files[0], survey=True), None)
+    def extract(self, folder: Location, engine: Engine, previous: Any = None) -> SnapshotTable:
+        if not previous:
+            next(self.read(self.files[0], survey=True), None)
         while True:  # The first rows nearly always settle the types, and then one pass is enough.
             types = {name: self.formats[format].type for name, format in self.chosen.items()}
-            schema = pa.schema(
-                {field.name: types.get(field.name, field.type) for field in self.raw}
-            )
-            with suppress(_RevisedError):
-                table = self.scan.extract_files(self.files, self.read, schema, folder, engine)
+            schema = pa.schema({f.name: types.get(f.name, f.type) for f in self.raw})
+            with nullcontext() if previous else suppress(_RevisedError):
+                table = self.scan.extract_files(
+                    self.files, self.read, schema, folder, engine, previous
+                )
                 break
             deque((rows for file in self.files for rows in self.read(file, survey=True)), maxlen=0)
         for name, column in self.columns.items():
             if self.chosen[name] == "text" and (column.doubted or len(column.formats) > 1):
                 log.warning(_STAYS_TEXT, name)
         # Spreadsheets end their lines with separators, which make columns that hold nothing.
-        blank = {
-            n for n, f in self.chosen.items() if f == "empty" and re.fullmatch(r"column\d+", n)
-        }
-        schema = pa.schema([f for f in table.schema if f.name not in blank] or table.schema)
-        snapshot = replace(table.snapshot, serialized_schema=schema.serialize().to_pybytes())
+        blank = {n for n, f in self.chosen.items() if f == "empty" and re.match(r"column\d+$", n)}
+        kept = pa.schema([f for f in table.schema if f.name not in blank] or table.schema)
+        reading, serialized = (
+            json.dumps([self.held, self.chosen, self.nulls]),
+            bytes(kept.serialize()),
+        )
+        snapshot = replace(table.snapshot, serialized_schema=serialized, reading=reading)
         return replace(table, snapshot=snapshot)
 
     def read(self, file: DataFile, survey: bool = False) -> Iterator[pa.Table]:
+        if file.path not in self.texts:
+            raise _RevisedError
         try:
-            for batch in self.texts[file.path].batches(file.path, nulls := self.nulls):
+            for batch in filter(len, self.texts[file.path].batches(file.path, nulls := self.nulls)):
                 rows, before = conform(batch, self.raw, file.partition), self.chosen
-                typed = {
-                    n: c.read(rows[n].combine_chunks(), nulls) for n, c in self.columns.items()
-                }
+                typed = {n: c.read(rows[n].chunk(0), nulls) for n, c in self.columns.items()}
                 self.chosen, self.nulls = decide(self.columns, self.mark)
                 if (self.chosen, self.nulls) != (before, nulls) and not survey:
                     raise _RevisedError
