@@ -27,6 +27,7 @@ _PIECE_BYTES = 2**20  # Far below any limit on a message.
 
 
 def pack(function: Callable[[Any], Any], shards: Sequence[Shard[Any]]) -> bytes:
+    """In the driver: the work, with its stores in a form that executors can open."""
     buffer = io.BytesIO()
     _Packer(buffer).dump((function, shards))
     return buffer.getvalue()
@@ -35,7 +36,7 @@ def pack(function: Callable[[Any], Any], shards: Sequence[Shard[Any]]) -> bytes:
 def run_shards(parcel: bytes, numbers: Iterable[int]) -> Iterator[pa.RecordBatch]:
     """In an executor: the outcomes of some of a parcel's shards, as rows of OUTCOME_COLUMNS.
 
-    A certain failure is an outcome too, since Spark would retry it and bury it in a stack trace.
+    A permanent failure is an outcome too, since Spark would retry it and bury it in a stack trace.
     """
     for number in numbers:
         results, failure = [], None
@@ -91,14 +92,9 @@ def _reduce_location(location: Location) -> Any:
             f"The connection {location.conn_id!r} does not sign its own requests, so Spark's "
             "executors cannot use it. Use a connection with keys or a role."
         )
-    return _s3_location, (
-        type(fs),
-        access,
-        config,
-        location.path,
-        location.scheme,
-        location.conn_id,
-    )
+    options = {"config_kwargs": config, "s3_additional_kwargs": fs.s3_additional_kwargs}
+    address = location.path, location.scheme, location.conn_id
+    return _s3_location, (type(fs), access, options, *address)
 
 
 def _shared_location(fs: AbstractFileSystem, path: str, existing: str) -> Location:
@@ -111,7 +107,7 @@ def _shared_location(fs: AbstractFileSystem, path: str, existing: str) -> Locati
 
 
 def _s3_location(
-    kind: type[AbstractFileSystem], access: S3Access, config: dict[str, Any], *address: str
+    kind: type[AbstractFileSystem], access: S3Access, options: dict[str, Any], *address: str
 ) -> Location:
     fs = kind(
         anon=access.key is None,
@@ -120,7 +116,7 @@ def _s3_location(
         token=access.token,
         endpoint_url=access.endpoint,
         client_kwargs={"region_name": access.region},
-        config_kwargs=config,
         use_listings_cache=False,  # Other machines write here too.
+        **options,
     )
     return Location(fs, *address)

@@ -17,17 +17,22 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from pcaqs_airflow.errors import AccessError
-from pcaqs_airflow.storage.object_stores import OBJECT_STORES
+from pcaqs_airflow.storage.object_stores import OBJECT_STORES, begin_conditional_upload
 from pcaqs_airflow.storage.s3 import (
     BLOCK_BYTES,
-    PASSING_DENIALS,
     S3_SCHEMES,
+    TRANSIENT_DENIALS,
     GrowingParts,
+    encryption_options,
     error_code,
 )
 
 PARTIAL = f"{'[0-9a-f]' * 32}.partial"
 """How the name of an unfinished file ends, as a glob or a regular expression."""
+_ENCRYPTION_HINT = (
+    " If the bucket's policy demands encryption, allow s3:GetEncryptionConfiguration, or give the "
+    'connection the extra {"s3_additional_kwargs": {"ServerSideEncryption": "aws:kms"}}.'
+)
 _UNUSABLE_PATH = (errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
@@ -39,10 +44,13 @@ class Location:
     path: str
     scheme: str = ""
     conn_id: str | None = None
+    azure_host: str = ""
 
     def __str__(self) -> str:
         connection = f"{self.conn_id}@" if self.conn_id else ""
-        return f"{self.scheme}://{connection}{self.path}" if self.scheme else self.path
+        container, slash, key = self.path.partition("/")
+        path = f"{container}@{self.azure_host}{slash}{key}" if self.azure_host else self.path
+        return f"{self.scheme}://{connection}{path}" if self.scheme else self.path
 
     def __truediv__(self, name: str) -> Location:
         return self.at(f"{self.path.rstrip('/')}/{name}")
@@ -53,30 +61,34 @@ class Location:
 
     @property
     def name(self) -> str:
+        """The last part of the path."""
         return self.path.rpartition("/")[2]
 
     @property
     def is_local(self) -> bool:
+        """Whether the path is on this machine, or on one of its mounts."""
         return isinstance(self.fs, LocalFileSystem)
 
     def contains(self, other: Location) -> bool:
         """Whether `other` is this path or lies below it, through any link or connection."""
         if self.is_local and other.is_local:
             return Path(other.path).resolve().is_relative_to(Path(self.path).resolve())
-        same_store = self.fs.protocol == other.fs.protocol
+        accounts = {host.partition(".")[0] for host in (self.azure_host, other.azure_host) if host}
+        same_store = self.fs.protocol == other.fs.protocol and len(accounts) < 2
         return same_store and f"{other.path}/".startswith(f"{self.path.rstrip('/')}/")
 
     @contextmanager
     def faults_sorted(self, verb: str) -> Iterator[None]:
-        """Raise AccessError for a denial that will last, and for no other fault."""
+        """Raise AccessError for a permanent denial, and for no other failure."""
         try:
             yield
         except AccessError:
             raise
         except PermissionError as error:
-            if error_code(error) in PASSING_DENIALS:
+            if error_code(error) in TRANSIENT_DENIALS:
                 raise ConnectionError(f"Could not {verb} {self}: {error}") from error
-            raise AccessError(f"Cannot {verb} {self}: {error}. Grant access.") from None
+            hint = _ENCRYPTION_HINT if verb == "write" and self.scheme in S3_SCHEMES else ""
+            raise AccessError(f"Cannot {verb} {self}: {error}. Grant access.{hint}") from None
 
     def info(self) -> Mapping[str, Any] | None:
         """What the store says now, never from a cached listing. None if nothing is there."""
@@ -97,20 +109,24 @@ class Location:
         return dict(sorted(found.items()))
 
     def read_bytes(self) -> bytes:
+        """The whole file, as it is now."""
         self.fs.invalidate_cache(self.path)
         with self.faults_sorted("read"):
             return bytes(self.fs.cat_file(self.path))
 
     def open(self) -> IO[bytes]:
+        """The file, for reading."""
         self.fs.invalidate_cache(self.path)
         with self.faults_sorted("read"):
             return self.fs.open(self.path, "rb", block_size=BLOCK_BYTES)
 
     def checksum(self) -> str:
+        """The file's SHA-256."""
         with self.faults_sorted("read"), self.open() as file:
             return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
     def write_bytes(self, data: bytes) -> None:
+        """Write the whole file, as `create` does."""
         with self.create() as file:
             file.write(data)
 
@@ -125,6 +141,17 @@ class Location:
             if error.errno in _UNUSABLE_PATH or error_code(error) == "NoSuchBucket":
                 raise AccessError(f"Cannot write {self}: {error}. Choose another place.") from None
             raise
+
+    def make_private(self) -> None:
+        """Create this local folder, and close it to everyone who may not write in it.
+
+        Users who share a workdir on purpose, by its umask, keep their access.
+        """
+        if self.is_local:
+            with suppress(OSError):  # Writing there fails next, with a clear message.
+                (folder := Path(self.path)).mkdir(parents=True, exist_ok=True)
+                mode = folder.stat().st_mode
+                folder.chmod(mode & ~sum(c for c in (0o070, 0o007) if not mode & c & 0o022))
 
     def hidden_sibling(self, suffix: str) -> Path:
         """A name beside this one, which fits even if this one is as long as names can be."""
@@ -153,8 +180,12 @@ class Location:
     @contextmanager
     def _upload(self, conditions: Mapping[str, Any]) -> Iterator[Any]:
         # The conditions go with whichever request commits, which is sent on closing.
+        if self.scheme in S3_SCHEMES:
+            conditions = {**encryption_options(self.fs, self.path.partition("/")[0]), **conditions}
         upload = self.fs.open(self.path, "wb", block_size=BLOCK_BYTES, **conditions)
         try:
+            if "if_generation_match" in conditions:
+                begin_conditional_upload(upload, conditions["if_generation_match"])
             yield GrowingParts(upload) if self.scheme in S3_SCHEMES else upload
             upload.close()
         except BaseException:
@@ -164,7 +195,7 @@ class Location:
             raise
 
     def remove(self, only: Iterable[str] | None = None) -> None:
-        """Delete this file or folder, or `only` some paths in it. None is read as a pattern."""
+        """Delete this file or folder, or `only` some paths in it. No path is taken for a glob."""
         for path in self.files() if only is None else only:
             with self.faults_sorted("delete from"), suppress(FileNotFoundError):
                 self.fs.rm_file(path)

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
+from pcaqs_airflow.storage.azure import AZURE_SCHEMES
 from pcaqs_airflow.storage.s3 import S3_SCHEMES
 
 _GCS_SCHEMES = ("gs", "gcs")
-OBJECT_STORES = (*S3_SCHEMES, *_GCS_SCHEMES, "abfs", "abfss", "adl", "az")
+OBJECT_STORES = (*S3_SCHEMES, *_GCS_SCHEMES, *AZURE_SCHEMES)
 
 _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "last_modified", "created")
 
@@ -30,3 +31,16 @@ def only_over(scheme: str, seen: Mapping[str, Any] | None) -> dict[str, Any]:
     if scheme in _GCS_SCHEMES:
         return {"if_generation_match": int(seen["generation"]) if seen else 0}
     return {}
+
+
+def begin_conditional_upload(upload: Any, generation: int) -> None:
+    """Before release 2026.12, gcsfs accepts `if_generation_match` and does not send it."""
+    if not hasattr(upload, "if_generation_match"):
+        url = f"{upload.fs._location}/upload/storage/v1/b/{upload.bucket}/o"
+        query = {
+            "uploadType": "resumable",
+            "name": upload.key,
+            "ifGenerationMatch": str(generation),
+        }
+        headers, _ = upload.fs.call("POST", url, json={"name": upload.key}, **query)
+        upload.location, upload.offset = headers["Location"], 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from fsspec import AbstractFileSystem
@@ -12,8 +13,8 @@ from fsspec.asyn import sync
 BLOCK_BYTES = 8 * 2**20
 S3_SCHEMES = ("s3", "s3a")
 _PARTS_OF_ONE_SIZE = 1000
-# s3fs reports these as denials, yet a retry has fresh keys and a new time.
-PASSING_DENIALS = ("ExpiredToken", "RequestTimeTooSkewed")
+# s3fs reports these as denials, but a retry has fresh keys and a new time.
+TRANSIENT_DENIALS = ("ExpiredToken", "RequestTimeTooSkewed")
 
 
 @dataclass(frozen=True)
@@ -62,4 +63,25 @@ class GrowingParts(io.RawIOBase):
 
 
 def error_code(error: OSError) -> str | None:
+    """The code in the answer from S3 that caused this error, if there was one."""
     return getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+
+
+@cache
+def encryption_options(fs: AbstractFileSystem, bucket: str) -> dict[str, str]:
+    """The encryption to ask for in each upload, since a bucket's policy often demands that.
+
+    It is the connection's own, or else the bucket's default, which S3 would have used anyway.
+    """
+    if "ServerSideEncryption" in (own := fs.s3_additional_kwargs):
+        return {name: own[name] for name in ("ServerSideEncryption", "SSEKMSKeyId") if name in own}
+    try:
+        answer = fs.call_s3("get_bucket_encryption", Bucket=bucket)
+    except OSError as error:
+        if error_code(error) in (None, "InternalError", "SlowDown", "503", *TRANSIENT_DENIALS):
+            raise
+        return {}  # The store has no such setting, or does not let us read it.
+    rules = answer.get("ServerSideEncryptionConfiguration", {}).get("Rules") or [{}]
+    default = rules[0].get("ApplyServerSideEncryptionByDefault", {})
+    names = {"SSEAlgorithm": "ServerSideEncryption", "KMSMasterKeyID": "SSEKMSKeyId"}
+    return {option: default[name] for name, option in names.items() if default.get(name)}

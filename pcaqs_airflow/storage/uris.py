@@ -11,6 +11,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from pcaqs_airflow.errors import MissingExtraError, SettingsError
 from pcaqs_airflow.redaction import redact
+from pcaqs_airflow.storage.azure import AZURE_SCHEMES, azure_filesystem
 from pcaqs_airflow.storage.location import Location
 from pcaqs_airflow.storage.s3 import S3_SCHEMES
 
@@ -41,8 +42,14 @@ def locate(uri: str, connections: Connections) -> Location:
         )
     authority, slash, key = rest.partition("/")
     conn_id, _, bucket = authority.rpartition("@")
+    is_azure, host = scheme in AZURE_SCHEMES, ""
+    if is_azure and conn_id and "." in bucket:  # Azure's own form is container@account.domain.
+        (conn_id, _, bucket), host = conn_id.rpartition("@"), bucket
     try:
-        fs = connections.filesystem(scheme, conn_id) if conn_id else fsspec.filesystem(scheme)
+        if is_azure:
+            fs = azure_filesystem(connections.connection(conn_id) if conn_id else None, host)
+        else:
+            fs = connections.filesystem(scheme, conn_id) if conn_id else fsspec.filesystem(scheme)
     except SettingsError:
         raise
     except (ImportError, ValueError) as error:
@@ -50,5 +57,5 @@ def locate(uri: str, connections: Connections) -> Location:
         if scheme in S3_SCHEMES and is_missing:
             raise MissingExtraError("S3", "s3") from None
         raise SettingsError(f"Cannot open {uri}: {error}") from None
-    path = fs._strip_protocol(f"{scheme}://{bucket}{slash}{key}").rstrip("/")
-    return Location(fs, path, scheme, conn_id or None)
+    path = fs._strip_protocol(f"{'abfs' if is_azure else scheme}://{bucket}{slash}{key}")
+    return Location(fs, path.rstrip("/"), scheme, conn_id or None, host)
