@@ -13,6 +13,7 @@ import pytest
 from click.testing import CliRunner
 
 from pcaqs_airflow.cli import main
+from pcaqs_airflow.cli.options import gather
 from pcaqs_airflow.config import OPTIONS
 from tests.samples import mixed_table, write_files
 
@@ -143,18 +144,28 @@ def test_the_real_command_validates_in_a_second_process(tmp_path, limit, code, s
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stderr.count(said)) == (code, 1)
     assert json.loads(result.stdout)["passed"] == (tmp_path / "out.parquet").exists() == (not code)
-    assert "great_expectations.checkpoint" not in result.stderr
+    assert (
+        result.stderr.count(" great_expectations.checkpoint\n") == 1
+    )  # Only one process loads it.
     manifest = Path(json.loads(result.stdout)["report"]).with_name("manifest.json")
     assert json.loads(manifest.read_text())["options"]["where"] == "***"
 
 
-def test_the_second_process_can_use_the_libraries_that_it_put_off(s3):
-    halves = {"bins": [-9, 0, 9], "weights": [0.5, 0.5]}
-    arguments = {"column": "x", "partition_object": halves, "threshold": 0.1}
-    needs_scipy = {"type": "expect_column_kl_divergence_to_be_less_than", "kwargs": arguments}
-    Path("suite.json").write_text(json.dumps([needs_scipy]))
-    line = "-m pcaqs_airflow run source.parquet out.parquet --rate 0.1 --suite suite.json"
-    line += f" --workdir {s3.url}/work"
-    command = [sys.executable, "-X", "importtime", *line.split()]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "great_expectations.checkpoint" not in result.stderr
+@pytest.mark.parametrize(
+    ("line", "name", "value"),
+    [
+        ("--splits train=0.8,test=0.2", "splits", {"train": 0.8, "test": 0.2}),
+        ("--splits train=0.8 --splits test=0.2", "splits", {"train": 0.8, "test": 0.2}),
+        ("--class-rates a,x=1,b,y=0.5", "class_rates", {"a,x": 1, "b,y": 0.5}),
+        ("--params city=Rome,x=1", "params", {"city": "Rome,x=1"}),
+        ("--max-drift 0.2", "max_drift", 0.2),
+        ("--max-drift fare=0.5,day=none", "max_drift", {"fare": 0.5, "day": None}),
+        ("--follow-on a,b --follow-on c=d", "follow_on", {"a": "a", "b": "b", "c": "d"}),
+        ("--no-pushdown", "pushdown", False),
+        ("--partition-by day,split", "partition_by", ["day", "split"]),
+    ],
+)
+def test_options_have_a_natural_spelling(line, name, value):
+    given = main.commands["run"].make_context("run", line.split()).params
+    del given["as_json"], given["quiet"]
+    assert gather(given, OPTIONS) == {name: value}

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pyarrow.parquet as pq
 import pytest
@@ -6,6 +7,9 @@ from click.testing import CliRunner
 
 from pcaqs_airflow.cli import main
 from pcaqs_airflow.errors import GateRefusedError
+from pcaqs_airflow.runs.history import Run
+from pcaqs_airflow.runs.publications import published_runs
+from pcaqs_airflow.storage import locate
 from tests.samples import mixed_table, open_job, run_stages, write_files
 
 
@@ -61,6 +65,7 @@ def test_history_lists_verdicts_and_figures(week):
     assert runs[2]["rows"] == 120
     text = CliRunner().invoke(main, ["history", str(week.workdir)]).stdout
     assert f"{runs[2]['metrics']['energy']['gain']:.1f}x" in text
+    assert runs[1]["reasons"][0] in text
 
 
 def test_rollback_steps_back_and_still_turns_backfills_away(week):
@@ -135,7 +140,7 @@ def test_rollback_takes_only_an_intact_sample_that_passed(week):
     week.refuse(2)
     week.run(3)
     before = week.destination.read_bytes()
-    staged = week.workdir / "job/day1/sample/parts/sample.parquet"
+    staged = next(week.workdir.glob("job/day1/sample/parts/*.parquet"))
     staged.write_bytes(before)
 
     assert "refused" in week.command("rollback", week.destination, "--run", "day2", code=2)["error"]
@@ -172,14 +177,67 @@ def test_prune_asks_the_destination_when_the_workdirs_note_lags(week):
     assert "day2" in week.runs()
 
 
-def test_prune_removes_the_extract_of_a_refused_run(week):
-    with pytest.raises(GateRefusedError):
-        week.run(1, where="x > :least", params={"least": -1}, max_kl=1e-12)
-    extract = week.workdir / "job/day1/fit_pca/extract"
+def as_csv(week):
+    week.source = week.destination.with_name("source.csv")
+    mixed_table(600).to_pandas().to_csv(week.source, index=False)
+    return week.workdir / "job/day1/fit_pca/extract"
+
+
+def test_a_refused_run_leaves_no_copy_of_the_source(week):
+    as_csv(week)
+    week.refuse(1)
+    files = [*week.workdir.rglob("*.parquet")]
+    assert sum(pq.read_metadata(file).num_rows for file in files) == 120
+    assert not [*week.workdir.rglob("survivors/*")]
+
+
+def test_prune_removes_the_private_copy_that_a_killed_run_left(week):
+    extract, umask = as_csv(week), os.umask(0o022)
+    try:
+        week.run(1, last="fit_pca")
+    finally:
+        os.umask(umask)
     assert any(extract.iterdir())
-    assert week.command("prune")["extracts_removed"] == ["job/day1"]
+    assert extract.parent.stat().st_mode & 0o777 == 0o700
+    assert week.command("prune")["extracts_removed"] == []
+    assert week.command("prune", "--idle-hours", 0)["extracts_removed"] == ["job/day1"]
     assert not extract.exists()
     assert week.runs() == ["day1"]
+
+
+def test_a_tag_keeps_a_run_and_names_it(week):
+    week.run(1)
+    first = week.published()
+    week.run(2)
+    week.command("tag", "day1", "model-v7")
+    assert "names the run job/day1" in week.command("tag", "day2", "model-v7", code=2)["error"]
+    assert "is no tag" in week.command("tag", "day2", "../x", code=2)["error"]
+    assert "no run or tag" in week.command("tag", "day9", "x", code=2)["error"]
+    assert week.command("prune", "--keep", 0)["deleted"] == []
+
+    week.command("rollback", week.destination, "--run", "model-v7")
+    assert week.published().equals(first)
+    shown = [(run["status"], run["tags"]) for run in week.command("history")]
+    assert shown == [("rolled back", []), ("published", ["model-v7"])]
+    week.command("rollback", week.destination, "--run", "day2")
+    week.command("tag", "day1", "model-v7", "--delete")
+    assert week.command("prune", "--keep", 0)["deleted"] == ["job/day1"]
+
+
+def test_published_runs_are_those_that_still_count(week, monkeypatch):
+    for day in (2, 3, 1):
+        week.run(day)
+    week.command("rollback", week.destination)
+    week.refuse(4)
+    week.run(5)
+    week.run(6, last="sample")
+    workdir = locate(str(week.workdir), None)
+    assert [run.id for run in published_runs(workdir, "job")] == ["day5", "day2"]
+
+    read, real = [], Run.read
+    monkeypatch.setattr(Run, "read", lambda folder: read.append(folder.name) or real(folder))
+    next(published_runs(workdir, "job"))
+    assert read == ["job/day5"]
 
 
 def test_history_and_prune_on_s3(tmp_path, s3):

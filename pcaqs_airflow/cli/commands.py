@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from pcaqs_airflow import __version__
 from pcaqs_airflow.cli.options import gather, output_options, setting_options
 from pcaqs_airflow.cli.terminal import session, show
-from pcaqs_airflow.cli.text import describe_history, describe_run
+from pcaqs_airflow.cli.text import describe_run
 from pcaqs_airflow.cli.validator import early_validator
+from pcaqs_airflow.cli.workdir_commands import history, prune, rollback, tag
 from pcaqs_airflow.config import OPTIONS, Settings
-from pcaqs_airflow.config.uses import COMPARE_OPTIONS, IDLE_HOURS, KEEP_RUNS, default_workdir
+from pcaqs_airflow.config.uses import COMPARE_OPTIONS
 from pcaqs_airflow.errors import GateRefusedError, MissingExtraError, SettingsError
 from pcaqs_airflow.provider.connections import AirflowConnections
-
-if TYPE_CHECKING:
-    from pcaqs_airflow.storage import Location
-
-_ROLLBACK_OPTIONS = ("destination", "workdir", "load_sql")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -31,7 +26,7 @@ def main() -> None:
     """Downsample a large table, and prove the sample before publishing it.
 
     Exit codes: 0 done; 2 bad input or settings; 3 the gate refused; 1 anything else, such as a
-    lost connection, which may pass.
+    lost connection, which a retry may not meet.
     """
 
 
@@ -94,81 +89,6 @@ def demo(folder: Path, as_json: bool, quiet: bool) -> None:
     _run_job({**options, "rate": rate, "config": None}, as_json, quiet)
 
 
-@main.command()
-@click.argument("folder", metavar="[WORKDIR]", required=False)
-@setting_options(["workdir"])
-@output_options
-def history(folder: str | None, as_json: bool, quiet: bool, **given: Any) -> None:
-    """List a workdir's runs, newest first, with verdicts and figures."""
-    with session(as_json, quiet):
-        from pcaqs_airflow.runs.history import list_runs
-        from pcaqs_airflow.runs.publications import last_publication
-
-        workdir = _workdir(folder, given)
-        runs = list_runs(workdir)
-        current = {last_publication(workdir, job).get("run") for job in {run.job for run in runs}}
-        listed = [{**run.summary(), "current": run.folder.name in current} for run in runs]
-    show(listed, describe_history(listed) or f"There are no runs in {workdir}.", as_json)
-
-
-@main.command()
-@click.argument("destination", required=False)
-@click.option("--run", "run_id", metavar="RUN", help="Default: the previous publication.")
-@setting_options(_ROLLBACK_OPTIONS)
-@output_options
-def rollback(run_id: str | None, as_json: bool, quiet: bool, **given: Any) -> None:
-    """Publish to DESTINATION again a sample that passed earlier."""
-    with session(as_json, quiet):
-        from pcaqs_airflow.runs.rollback import rollback
-
-        options = {"workdir": default_workdir(), **gather(given, _ROLLBACK_OPTIONS)}
-        result = rollback(Settings.parse(options), run_id, AirflowConnections())
-    restored = f"the {result['rows']:,} rows of run {result['run']}"
-    show(result, f"{result['destination']} now holds {restored}.", as_json)
-
-
-@main.command()
-@click.argument("folder", metavar="[WORKDIR]", required=False)
-@click.option(
-    "--keep",
-    type=click.IntRange(min=0),
-    default=KEEP_RUNS,
-    show_default=True,
-    help="How many of each job's newest publications to keep, and of its other finished runs.",
-)
-@click.option(
-    "--idle-hours",
-    type=click.FloatRange(min=0),
-    default=IDLE_HOURS,
-    show_default=True,
-    help="How long an unfinished run counts as in progress.",
-)
-@click.option("--dry-run", is_flag=True, help="Say what would go, and delete nothing.")
-@setting_options(["workdir"])
-@output_options
-def prune(
-    folder: str | None,
-    keep: int,
-    idle_hours: float,
-    dry_run: bool,
-    as_json: bool,
-    quiet: bool,
-    **given: Any,
-) -> None:
-    """Delete old runs. The published run and runs in progress always stay."""
-    with session(as_json, quiet):
-        from pcaqs_airflow.runs.prune import prune
-
-        workdir, connections = _workdir(folder, given), AirflowConnections()
-        if workdir.info() is None:
-            raise SettingsError(f"There is no workdir at {workdir}. Check the path.")
-        pruned = prune(workdir, connections, keep=keep, idle_hours=idle_hours, dry_run=dry_run)
-    verb = "Would delete" if dry_run else "Deleted"
-    lines = [f"{verb} {name}" for name in pruned.deleted]
-    lines += [f"{verb} the extract of {name}" for name in pruned.extracts_removed]
-    show(asdict(pruned), "\n".join([*lines, f"Runs kept: {pruned.kept}"]), as_json)
-
-
 def _run_job(given: dict[str, Any], as_json: bool, quiet: bool) -> None:
     with session(as_json, quiet) as progress:
         settings = Settings.parse(gather(given, OPTIONS))
@@ -183,8 +103,5 @@ def _run_job(given: dict[str, Any], as_json: bool, quiet: bool) -> None:
     show({"passed": True, **result}, describe_run(result), as_json)
 
 
-def _workdir(folder: str | None, given: dict[str, Any]) -> Location:
-    from pcaqs_airflow.storage import locate
-
-    uri = folder or gather(given, ["workdir"]).get("workdir") or default_workdir()
-    return locate(uri, AirflowConnections())
+for command in (history, tag, rollback, prune):
+    main.add_command(command)

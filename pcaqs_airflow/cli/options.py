@@ -15,6 +15,8 @@ from pcaqs_airflow.errors import SettingsError
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 _ARGUMENTS = ("source", "destination")
+_OTHER_MAPPINGS = ("follow_on", "max_drift")
+_PAIR = re.compile(r"([^=]+(?:=[^,]*)?),?")
 _TEMPLATE = re.compile(r"\{\{.*\}\}|\{%.*%\}")
 
 
@@ -33,6 +35,7 @@ def setting_options(names: Collection[str]) -> Callable[[Command], Command]:
 
 
 def output_options(command: Command) -> Command:
+    """Add --json and --quiet."""
     command = click.option("--quiet", "-q", is_flag=True, help="Log only warnings.")(command)
     return click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")(
         command
@@ -63,10 +66,10 @@ def _click_option(name: str) -> Callable[[Command], Command]:
     default = getattr(Settings(), name)
     help = option.help if default in (None, ()) else f"{option.help} Default: {default}."
     if option.parse is parsers.flag:
-        return click.option(spelling, name, is_flag=True, default=None, help=option.help)
+        return click.option(f"{spelling}/--no-{spelling[2:]}", name, default=None, help=option.help)
     if option.parse is parsers.names:
         return click.option(spelling, name, multiple=True, metavar="A,B", help=help)
-    if isinstance(option.parse, parsers.Pairs):
+    if isinstance(option.parse, parsers.Pairs) or name in _OTHER_MAPPINGS:
         return click.option(spelling, name, multiple=True, metavar="NAME=VALUE|JSON", help=help)
     return click.option(spelling, name, metavar="VALUE", help=help)
 
@@ -75,7 +78,18 @@ def _joined(name: str, value: Any) -> Any:
     """One value for an option that was given several times."""
     if not isinstance(value, tuple):
         return value
-    parts = [OPTIONS[name].read(name, part) for part in value]
-    if OPTIONS[name].parse is parsers.names:
-        return [item for part in parts for item in part]
-    return {key: item for part in parts for key, item in part.items()}
+    option = OPTIONS[name]
+    if option.parse is parsers.names:
+        return [item for text in value for item in option.read(name, text)]
+    # a=1,b=2 is two pairs, except where values are free text, which may hold commas.
+    texts = (
+        item
+        for text in value
+        for item in ([text] if option.private or "{" in text else _PAIR.findall(text))
+    )
+    parts = [option.read(name, text) for text in texts]
+    if all(isinstance(part, dict) for part in parts):
+        return {key: item for part in parts for key, item in part.items()}
+    if len(parts) > 1:
+        raise SettingsError(f"Give {name} as one value, or as NAME=VALUE pairs, and not as both.")
+    return parts[0]

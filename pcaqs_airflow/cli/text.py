@@ -9,6 +9,7 @@ _METRIC_NAMES = {"energy": "energy distance", "mmd": "MMD", "kl": "KL"}
 
 
 def describe_run(result: Mapping[str, Any]) -> str:
+    """The verdict of a run that passed, and where its files are."""
     gains = ", ".join(
         f"{label} {_gain(result['metrics'], name)}" for name, label in _METRIC_NAMES.items()
     )
@@ -24,19 +25,24 @@ def describe_run(result: Mapping[str, Any]) -> str:
 
 
 def describe_history(runs: Sequence[Mapping[str, Any]]) -> str:
+    """A table for each job, with the reasons below each run that was refused or failed."""
     blocks = []
     for job in dict.fromkeys(run["job"] for run in runs):
         mine = [run for run in runs if run["job"] == job]
-        rows = [("run", "as of", "status", "rows", "source rows", "energy gain", "MMD gain")]
+        rows: list[tuple[str, ...]] = [
+            ("run", "as of", "status", "rows", "source rows", "energy gain", "MMD gain", "tags")
+        ]
         rows += [_history_row(run) for run in mine]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        title = next((run["destination"] for run in mine if run["destination"]), job)
-        blocks.append("\n".join([title, *lines]))
+        for place, run in enumerate(mine, start=1):
+            lines[place] += "".join(f"\n    {reason}" for reason in run["reasons"])
+        title = next((run["destination"] for run in mine if run["destination"]), "nothing")
+        blocks.append("\n".join([f"Job {job}, which publishes {title}", *lines]))
     return "\n\n".join(blocks)
 
 
-def _history_row(run: Mapping[str, Any]) -> tuple[str, str, str, str, str, str, str]:
+def _history_row(run: Mapping[str, Any]) -> tuple[str, ...]:
     return (
         run["run"],
         run["as_of"][:19].replace("T", " "),
@@ -45,6 +51,7 @@ def _history_row(run: Mapping[str, Any]) -> tuple[str, str, str, str, str, str, 
         f"{run['source_rows']:,}" if run["source_rows"] else "-",
         _gain(run["metrics"], "energy"),
         _gain(run["metrics"], "mmd"),
+        ", ".join(run["tags"]),
     )
 
 

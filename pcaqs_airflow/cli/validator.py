@@ -5,97 +5,67 @@ That import takes seconds and holds the GIL, so on a thread it would stall the w
 
 from __future__ import annotations
 
+import multiprocessing
 import os
-import pickle
-import subprocess
-import sys
+import signal
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from threading import Thread
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from pcaqs_airflow.cli.interpreter import release_memory, tune
-from pcaqs_airflow.cli.lean_import import lean_imports
 from pcaqs_airflow.cli.terminal import log_to_standard_error
 from pcaqs_airflow.config import Settings
-from pcaqs_airflow.errors import PcaqsError
 from pcaqs_airflow.provider.connections import AirflowConnections
 
 if TYPE_CHECKING:
     from pcaqs_airflow.pipeline import Job, StageRunner
 
-Request = tuple[Settings, str, bool]
-"""The job's settings, the run's name, and whether to be quiet."""
-
 
 @contextmanager
 def early_validator(quiet: bool) -> Iterator[StageRunner]:
     """Yield a `run_stage` that hands the validate stage to the second process."""
-    command = [sys.executable, "-P", "-c", f"import {__name__} as validator; validator.serve()"]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe) as child:
 
-        def run(job: Job, stage: str) -> dict[str, Any]:
-            from pcaqs_airflow.pipeline import run_stage
+    def run(job: Job, stage: str) -> dict[str, Any]:
+        from pcaqs_airflow.pipeline import run_stage
 
-            outcome = ask((job.settings, job.run.name, quiet)) if stage == "validate" else None
-            if isinstance(outcome, PcaqsError):
-                raise outcome
-            # After a crash over there, the stage runs here, where its error can be shown.
-            return outcome or run_stage(job, stage)
-
-        def ask(request: Request) -> dict[str, Any] | PcaqsError | None:
-            assert child.stdin and child.stdout
+        if stage == "validate":
             release_memory()
-            with suppress(BrokenPipeError):
-                child.stdin.write(pickle.dumps(request))
-            answer = child.stdout.read()
-            return pickle.loads(answer) if child.wait() == 0 else None
+            with suppress(BrokenExecutor):  # If the second process died, the stage runs here.
+                return pool.submit(_validate, job.settings, job.run.name, quiet).result()
+        return run_stage(job, stage)
 
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start) as pool:
+        pool.submit(_import_gate)
         try:
             yield run
         finally:
-            child.kill()
+            for child in multiprocessing.active_children():  # An orderly exit takes a second.
+                child.kill()
 
 
-def serve() -> NoReturn:
-    """The second process. It skips the interpreter's slow exit."""
-    tune()
-    answer = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # Libraries log to standard output.
-    request: Future[Request] = Future()
-
-    def listen() -> None:
-        try:
-            request.set_result(pickle.load(sys.stdin.buffer))
-            sys.stdin.buffer.read()
-        finally:
-            os._exit(1)  # The first process is gone.
-
-    try:
-        Thread(target=listen, daemon=True).start()
-        _get_ready()
-        with answer:
-            pickle.dump(_validate(*request.result()), answer)
-        os._exit(0)
-    finally:
+def _start() -> None:
+    def exit_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
         os._exit(1)
 
+    tune()
+    os.dup2(2, 1)  # Libraries log to standard output, which is kept for the result.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The first process reports the interruption.
+    Thread(target=exit_with_parent, daemon=True).start()
 
-def _get_ready() -> None:
-    with lean_imports():
-        import_module("pcaqs_airflow.pipeline.validate")
-    import_module("pcaqs_airflow.gate.report.page")
+
+def _import_gate() -> None:
+    for module in ("pipeline.validate", "gate.gx.checkpoint", "gate.report.page"):
+        import_module(f"pcaqs_airflow.{module}")
     import_module("pcaqs_airflow.core.scaling").warm_up()
 
 
-def _validate(settings: Settings, run_name: str, quiet: bool) -> dict[str, Any] | PcaqsError:
+def _validate(settings: Settings, run_name: str, quiet: bool) -> dict[str, Any]:
     from pcaqs_airflow.pipeline import Job, run_stage
 
-    try:
-        with log_to_standard_error(quiet):
-            return run_stage(Job.of(settings, run_name, AirflowConnections()), "validate")
-    except PcaqsError as error:
-        return error
+    with log_to_standard_error(quiet):
+        return run_stage(Job.of(settings, run_name, AirflowConnections()), "validate")

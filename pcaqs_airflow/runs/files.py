@@ -5,18 +5,11 @@ from __future__ import annotations
 import pyarrow as pa
 
 from pcaqs_airflow.io.sink import PublicationMarker, StagedSample
+from pcaqs_airflow.runs.folder import EXTRACT as EXTRACT
 from pcaqs_airflow.runs.folder import Manifest, RunFolder
 
-EXTRACT = "extract"
 SCHEMA = "schema.arrows"
 PARTS = "parts"
-
-# Every name that any stage writes in its folder. Pruning deletes nothing else.
-WRITTEN = (
-    r"(pin|survey|reused-grid|grid|strata|reference|design|profile)\.npz|schema\.arrows"
-    r"|report\.html|(manifest|classes|report|suite|result)\.json"
-    r"|(extract|strata|keys|entities|entity-draw|survivors|parts)/.+\.(parquet|npz|bin|arrows)"
-)
 
 
 def load_staged(run: RunFolder, sample: Manifest) -> StagedSample:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from pcaqs_airflow.config import STAGES
+from pcaqs_airflow.config.uses import default_workdir
 from pcaqs_airflow.errors import ArtifactError
+from pcaqs_airflow.redaction import redact
 from pcaqs_airflow.storage import Location, codec
 from pcaqs_airflow.storage.artifacts import ArtifactRef, ArtifactStore
 
@@ -20,6 +23,8 @@ T = TypeVar("T")
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 MARKER = "pcaqs-run.json"
+EXTRACT = "extract"
+_SOURCE_ROWS = (f"fit_pca/{EXTRACT}", "assign_strata/survivors", "sample/survivors")
 
 
 def folder_name(*parts: object, label: str | None = None) -> str:
@@ -58,25 +63,30 @@ class Manifest:
         return _digest([self.run, self.stage, self.upstream, self.facts, codec.to_tree(self.files)])
 
     def file(self, name: str) -> ArtifactRef:
+        """The file that the stage wrote under this name."""
         return next(stored for stored in self.files if stored.name == name)
 
 
 @dataclass(frozen=True)
 class Marker:
-    """When a stage of the run last began, and whether it then failed for good."""
+    """When a stage of the run last began, and whether it then failed permanently."""
 
     run: str
     touched_at: str
     failed: bool
+    reason: str = ""
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder of one run."""
+
     workdir: Location
     name: str  # job/run
 
     @property
     def location(self) -> Location:
+        """Where the folder is."""
         return self.workdir / self.name
 
     @property
@@ -85,38 +95,50 @@ class RunFolder:
         return self.name.partition("/")[0]
 
     def store(self, stage: str) -> ArtifactStore:
+        """The store of one stage's files."""
         return ArtifactStore(self.location / stage)
 
     def mark_running(self) -> None:
         """Say that this folder is a run of this product, and that it is in use."""
+        if self.workdir.path == default_workdir() and not os.environ.get("PCAQS_WORKDIR"):
+            self.workdir.make_private()
         self._mark(failed=False)
+        for stage in STAGES[: STAGES.index("validate")]:  # These hold rows. Reports stay readable.
+            self.store(stage).folder.make_private()
 
-    def mark_failed(self) -> None:
+    def mark_failed(self, reason: str = "") -> None:
+        """Say that no retry will follow, and remove the rows that only a retry could use."""
         if self.marker():
-            self._mark(failed=True)
+            self._mark(failed=True, reason=redact(reason)[:1000])
+            self.remove_source_rows()
+
+    def source_rows(self) -> list[Location]:
+        """The folders that hold more of the source than the sample does."""
+        return [self.location / folder for folder in _SOURCE_ROWS]
+
+    def remove_source_rows(self) -> None:
+        """Delete the run's copies of the source."""
+        for folder in self.source_rows():
+            folder.remove()
 
     def marker(self) -> Marker | None:
         """None if this folder is no run."""
         try:
-            fields = json.loads((self.location / MARKER).read_bytes())
-            marker = Marker(fields["run"], fields["touched_at"], fields["failed"])
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+            marker = Marker(**json.loads((self.location / MARKER).read_bytes()))
+        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
             return None
         return marker if marker.run == self.name else None
 
-    def record_publication(self, destination: str) -> None:
-        from pcaqs_airflow.runs.publications import record_publication
-
-        record_publication(self, destination)
-
-    def _mark(self, failed: bool) -> None:
-        marker = Marker(self.name, datetime.now(UTC).isoformat(), failed)
+    def _mark(self, failed: bool, reason: str = "") -> None:
+        marker = Marker(self.name, datetime.now(UTC).isoformat(), failed, reason)
         (self.location / MARKER).write_bytes(json.dumps(codec.to_tree(marker)).encode())
 
     def load(self, manifest: Manifest, name: str, kind: type[T]) -> T:
+        """A dataclass that a finished stage stored."""
         return self.store(manifest.stage).get(manifest.file(name), kind)
 
     def write_manifest(self, manifest: Manifest) -> None:
+        """Mark a stage as finished."""
         body = codec.to_tree(manifest)
         version = body.pop("format_version")
         document = {"format_version": version, **body, "sha256": _digest(body)}
@@ -124,6 +146,7 @@ class RunFolder:
         self._manifest_file(manifest.stage).write_bytes(text.encode())
 
     def drop_manifest(self, stage: str) -> None:
+        """Mark a stage as unfinished."""
         self._manifest_file(stage).remove()
 
     def manifest(self, stage: str) -> Manifest | None:

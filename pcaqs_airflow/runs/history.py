@@ -16,7 +16,7 @@ from pcaqs_airflow.storage import Location
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Run:
     """`manifests` has the stages that finished and whose results still hold."""
 
@@ -26,6 +26,7 @@ class Run:
 
     @classmethod
     def read(cls, folder: RunFolder) -> Run | None:
+        """None if the folder is no run."""
         marker = folder.marker()
         if marker is None:
             return None
@@ -39,18 +40,22 @@ class Run:
 
     @property
     def job(self) -> str:
+        """The name of the job's folder."""
         return self.folder.job
 
     @property
     def id(self) -> str:
+        """The run's name inside its job."""
         return self.folder.name.partition("/")[2]
 
     @property
     def facts(self) -> dict[str, Any]:
+        """The small results of all finished stages."""
         return {k: v for manifest in self.manifests.values() for k, v in manifest.facts.items()}
 
     @property
     def touched_at(self) -> datetime:
+        """When a stage last began or failed."""
         return datetime.fromisoformat(self.marker.touched_at)
 
     @property
@@ -70,13 +75,17 @@ class Run:
         return "failed" if self.marker.failed else "unfinished"
 
     def summary(self) -> dict[str, Any]:
-        shown = ("passed", "rows", "source_rows", "metrics", "reasons", "destination", "report")
+        """The run as `pcaqs history` shows it. `reasons` says why it was refused or failed."""
+        facts = self.facts
+        shown = ("passed", "rows", "source_rows", "metrics", "destination", "report", "sample_uri")
+        failure = [self.marker.reason] if self.status == "failed" and self.marker.reason else []
         return {
             "job": self.job,
             "run": self.id,
             "status": self.status,
             "as_of": self.as_of.isoformat(),
-            **{name: self.facts.get(name) for name in shown},
+            "reasons": facts.get("reasons") or failure,
+            **{name: facts.get(name) for name in shown},
         }
 
 
