@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
 
-from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config import RunConfig
 from pcaqs_airflow.engines.base import Engine, Progress, Shard, paired
 from pcaqs_airflow.engines.threads import ThreadEngine, single_threaded_blas
 from pcaqs_airflow.errors import MissingExtraError
-from pcaqs_airflow.pyspark_import import tame_pyspark_import
 from pcaqs_airflow.storage import Connections
 
 __all__ = [
@@ -23,16 +22,15 @@ __all__ = [
 ]
 
 
-def open_engine(settings: Settings, connections: Connections, progress: Progress | None) -> Engine:
-    """The engine that `settings` name. Nothing is started until it is `in_use` and has work."""
-    if settings.engine == "threads":
-        return ThreadEngine(settings.workers, progress)
-    tame_pyspark_import()
+def open_engine(config: RunConfig, connections: Connections, progress: Progress | None) -> Engine:
+    """The engine that `config` names. Nothing is started until it is `in_use` and has work."""
+    if config.engine == "threads":
+        return ThreadEngine(config.workers, progress)
     try:
         from pcaqs_airflow.engines.spark import SparkEngine
     except ModuleNotFoundError:
         raise MissingExtraError("engine='spark'", "spark") from None
-    return SparkEngine(settings.spark, connections, settings.workers, progress)
+    return SparkEngine(config.spark, connections, config.workers, progress)
 
 
 def in_use(engine: Engine) -> AbstractContextManager[object]:

@@ -15,6 +15,7 @@ from pyspark.errors import AnalysisException, PySparkException, PySparkRuntimeEr
 from pyspark.sql import SparkSession
 
 from pcaqs_airflow.errors import MissingExtraError, SettingsError
+from pcaqs_airflow.pyspark_import import importing_pyspark
 from pcaqs_airflow.redaction import redact
 from pcaqs_airflow.storage import Connections
 
@@ -77,8 +78,9 @@ def _active_session() -> SparkSession:
 def _connected(url: str, config: dict[str, str]) -> Iterator[Any]:
     """A Spark Connect session of our own, whatever others this process has."""
     try:
-        from pyspark.sql.connect.client.retries import DefaultPolicy
-        from pyspark.sql.connect.session import SparkSession as ConnectSession
+        with importing_pyspark():
+            from pyspark.sql.connect.client.retries import DefaultPolicy
+            from pyspark.sql.connect.session import SparkSession as ConnectSession
     except ImportError:
         raise MissingExtraError("Spark Connect", "spark") from None
 

@@ -2,32 +2,24 @@
 
 from __future__ import annotations
 
-import math
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import cache
-from pathlib import Path
 from threading import Event
 
 from threadpoolctl import ThreadpoolController
 
 from pcaqs_airflow.engines.base import Item, Progress, Result, Shard
 
-_CPU_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 
-
-def available_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+@cache
+def available_cpus() -> int:
     """The CPUs that this process may use, within a container's limit."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for names in _CPU_QUOTA_FILES:
-        with suppress(OSError, ValueError):  # No such file, or a quota of "max".
-            quota, period = map(int, " ".join((cgroup / n).read_text() for n in names).split())
-            if quota > 0:
-                return min(cpus, math.ceil(quota / period))
-    return cpus
+    from joblib import cpu_count
+
+    return int(cpu_count())
 
 
 def single_threaded_blas() -> AbstractContextManager[object]:
@@ -43,6 +35,8 @@ def _blas() -> ThreadpoolController:
 
 
 class ThreadEngine:
+    """Runs work on the threads of this process."""
+
     def __init__(self, workers: int | None = None, progress: Progress | None = None) -> None:
         self.workers = workers or available_cpus()
         self.progress = progress

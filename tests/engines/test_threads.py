@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from pcaqs_airflow.engines.threads import ThreadEngine, available_cpus
+from pcaqs_airflow.engines.threads import ThreadEngine
 
 
 def test_results_come_in_order_and_work_stays_just_ahead():
@@ -34,20 +34,3 @@ def test_a_failure_stops_the_work_and_leaves_no_thread():
         )
     assert len(started) < 10
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("pcaqs")]
-
-
-@pytest.mark.parametrize(
-    ("files", "cpus"),
-    [
-        ({"cpu.max": "250000 100000\n"}, 3),
-        ({"cpu.max": "max 100000\n"}, 64),
-        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
-    ],
-)
-def test_default_workers_respect_a_containers_limit(files, cpus, tmp_path, monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert available_cpus(tmp_path) == cpus
