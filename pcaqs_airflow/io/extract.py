@@ -17,7 +17,8 @@ from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.io.files.data_file import digest
 from pcaqs_airflow.io.files.listing import listed
-from pcaqs_airflow.io.files.planning import TableFiles, take_snapshot
+from pcaqs_airflow.io.files.planning import take_snapshot
+from pcaqs_airflow.io.files.table_files import TableFiles
 from pcaqs_airflow.io.parquet.unifying import unify
 from pcaqs_airflow.io.retyping import is_text, variable_bytes_per_row
 from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable

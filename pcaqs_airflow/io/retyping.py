@@ -56,14 +56,22 @@ def conform(
 
     def values(column: pa.Field) -> pa.Array:
         if column.name in held and not pa.types.is_null(held[column.name].type):
-            return held[column.name].cast(column.type)
+            return _cast(held[column.name], column.type)
         if (text := partition.get(column.name)) is None:
             return pa.nulls(len(batch), column.type)
-        kind = getattr(column.type, "storage_type", column.type)
+        kind = getattr(column.type, "storage_type", getattr(column.type, "value_type", column.type))
         value = pa.scalar(text.encode("latin-1") if "binary" in str(kind) else text).cast(kind)
         return pa.repeat(value, len(batch)).cast(column.type)
 
     return pa.Table.from_arrays([values(column) for column in schema], schema=schema)
+
+
+def _cast(values: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
+    """Arrow has no direct cast between a dictionary and a view."""
+    if pa.types.is_dictionary(values.type) != pa.types.is_dictionary(kind):
+        encoded = kind if pa.types.is_dictionary(kind) else values.type
+        values = values.cast(encoded.value_type)
+    return values.cast(kind)
 
 
 def partition_text(value: pa.Scalar) -> str | None:

@@ -15,6 +15,7 @@ from pcaqs_airflow.io.files.column_mapping import ColumnMapping
 from pcaqs_airflow.io.files.data_file import Piece, digest
 from pcaqs_airflow.io.files.listing import FileSet
 from pcaqs_airflow.io.files.piece_reader import FILES_FETCHED_TOGETHER, PieceReader, pooled
+from pcaqs_airflow.io.retyping import is_text, usual_field
 from pcaqs_airflow.io.table import Chunk, even_sizes, regroup
 from pcaqs_airflow.storage import Connections, Location, locate
 
@@ -32,6 +33,7 @@ class Snapshot:
         files: The pieces, with those that have no row, so that a refresh need not read them.
         version: The source's version in words, for the report.
         stored_columns: The names of all the columns inside the files.
+        repeated_text: The text columns that the files store as dictionaries of few values.
         catalog: The URI of the Iceberg table whose catalog grants access to the files.
         extracted: The files are the run's own copy of the source.
         watermark: The largest value of a database table's watermark column.
@@ -44,6 +46,7 @@ class Snapshot:
     chunk_rows: int
     version: str
     stored_columns: list[str] = field(default_factory=list)
+    repeated_text: list[str] = field(default_factory=list)
     mapping: ColumnMapping | None = None
     catalog: str | None = None
     extracted: bool = False
@@ -61,10 +64,10 @@ class Snapshot:
         return [piece for piece in self.files if piece.groups]
 
 
-def hidden_path(path: str) -> str:
-    """A stand-in for a path whose folders show values of an excluded column."""
-    folder, is_partitioned, _ = path.partition("=")
-    return folder.rpartition("/")[0] + _HIDDEN + digest(path) if is_partitioned else path
+def hidden_path(root: Location, path: str) -> str:
+    """A stand-in for a path whose folders may show values of an excluded column."""
+    mark = path.find("=", len(root.path) if path.startswith(root.path) else 0)
+    return path if mark < 0 else path[:mark].rpartition("/")[0] + _HIDDEN + digest(path)
 
 
 def open_snapshot(
@@ -80,7 +83,9 @@ def open_snapshot(
     folders = {
         piece.path.partition(_HIDDEN)[0] for piece in snapshot.files if _HIDDEN in piece.path
     }
-    paths = {hidden_path(path): path for f in folders for path in FileSet(root.at(f)).everything()}
+    paths = {
+        hidden_path(root, path): path for f in folders for path in FileSet(root.at(f)).everything()
+    }
     return SnapshotTable(snapshot, root, paths)
 
 
@@ -107,6 +112,21 @@ class SnapshotTable:
         wanted = set(ids)
         files = [piece for piece in self.snapshot.files if piece.id in wanted]
         return replace(self, snapshot=replace(self.snapshot, files=files))
+
+    def with_dictionaries(self) -> SnapshotTable:
+        """The same chunks, with text of few values left in its dictionaries, which is faster.
+
+        `retyping.conform(rows, self.schema, {})` gives rows of that table their own types again.
+        """
+        names = set(self.snapshot.repeated_text)
+        fields = [
+            f.with_type(pa.dictionary(pa.int32(), usual_field(f).type))
+            if f.name in names and is_text(f.type)
+            else f
+            for f in self.schema
+        ]
+        serialized = pa.schema(fields, self.schema.metadata).serialize().to_pybytes()
+        return replace(self, snapshot=replace(self.snapshot, serialized_schema=serialized))
 
     def describe_row(self, position: int) -> str:
         """Where a row lies in the source, with rejected and deleted rows counted."""

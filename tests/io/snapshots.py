@@ -18,10 +18,10 @@ def stored(table):
 
 def later_rows(table, uri=None):
     """The rows that an executor of a later task reads."""
-    reopened = open_snapshot(stored(table), CONNECTIONS, uri)
-    chunks = [
-        chunk.data for shard in pickle.loads(pickle.dumps(reopened.shards())) for chunk in shard
-    ]
+    shards = open_snapshot(stored(table), CONNECTIONS, uri).shards()
+    if not table.root.conn_id:  # Only Spark's engine can send a connection's file system.
+        shards = pickle.loads(pickle.dumps(shards))
+    chunks = [chunk.data for shard in shards for chunk in shard]
     assert [len(chunk) for chunk in chunks] == table.chunk_sizes
     return pa.concat_tables(chunks or [table.schema.empty_table()])
 

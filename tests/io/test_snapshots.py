@@ -17,6 +17,7 @@ from pcaqs_airflow.io.extract import write_extract
 from pcaqs_airflow.io.files.data_file import DataFile
 from pcaqs_airflow.io.files.piece_reader import PieceReader
 from pcaqs_airflow.io.filters.scan import Scan, changed_files
+from pcaqs_airflow.io.retyping import conform
 from pcaqs_airflow.storage.codec import to_npz
 from tests.io.snapshots import ids, later_rows, opened, refreshed, stored  # noqa: F401
 from tests.io.support import at, rows_of, write
@@ -281,3 +282,23 @@ def test_short_text_keeps_large_chunks(bench, tmp_path):
         pa.table({"t": [f"word {row % 900}" for row in range(9000)]}), tmp_path / "a.parquet"
     )
     assert bench.snapshot(tmp_path).snapshot.chunk_rows > 100_000
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.string_view()])
+def test_text_of_few_values_can_stay_in_its_dictionaries(bench, tmp_path, kind):
+    few, many = ["a", "bb", None] * 1000, [f"word {row}" for row in range(3000)]
+    data = pa.table({"few": pa.array(few, kind), "many": many})
+    write(tmp_path / "a.parquet", data, row_group_size=1000)
+    write(tmp_path / "b.parquet", data.slice(0, 9), use_dictionary=False)
+    write(tmp_path / "c.parquet", {"many": ["x"]})
+    table = bench.snapshot(tmp_path, where="many <> 'word 1'")
+    rows = rows_of(table.with_dictionaries())
+    assert [pa.types.is_dictionary(kind) for kind in rows.schema.types] == [True, False]
+    assert conform(rows, table.schema, {}).equals(rows_of(table))
+
+
+def test_an_arrow_type_that_parquet_lacks_is_refused_by_name(bench, tmp_path):
+    gaps = pa.array([(1, 2, 3)], pa.month_day_nano_interval())
+    feather.write_feather(pa.table({"n": [1], "gap": gaps}), tmp_path / "a.arrow")
+    with pytest.raises(SourceError, match=r"'gap'.*interval"):
+        bench.snapshot(tmp_path)

@@ -112,7 +112,8 @@ def test_delta_refresh_opens_only_changed_files(bench, tmp_path, opened, small_c
     data = pa.table({"n": range(3000), "p": ["a b"] * 1000 + ["c"] * 1000 + ["d"] * 1000})
     settings = {"delta.enableDeletionVectors": "true"}
     write_deltalake(tmp_path, data, partition_by="p", configuration=settings)
-    uri, options = f"delta://{tmp_path}", {"where": "p <> 'd' AND n % 3 > 0"}
+    (bench.folder / "link").symlink_to(tmp_path)
+    uri, options = f"delta://{bench.folder}/link", {"where": "p <> 'd' AND n % 3 > 0"}
     first = bench.snapshot(uri, **options)
     (add,) = (
         a for kind, a in actions(tmp_path) if kind == "add" and a["partitionValues"]["p"] == "a b"

@@ -22,7 +22,8 @@ from pcaqs_airflow.io.address import Address
 from pcaqs_airflow.io.delta.connection import DeltaFolder
 from pcaqs_airflow.io.files.column_mapping import ColumnMapping
 from pcaqs_airflow.io.files.data_file import DataFile, digest
-from pcaqs_airflow.io.files.planning import TableFiles, table_bounds, take_snapshot
+from pcaqs_airflow.io.files.planning import table_bounds, take_snapshot
+from pcaqs_airflow.io.files.table_files import TableFiles
 from pcaqs_airflow.io.filters.bounds import Bound
 from pcaqs_airflow.io.parquet.logical_types import variant_columns
 from pcaqs_airflow.io.retyping import partition_text, usual_field
@@ -116,7 +117,11 @@ class DeltaSource:
             if path.rpartition("/")[2] in names:
                 values = action["partition"].items() if "partition" in action else []
                 partition = {name: partition_text(value) for name, value in values}
-                deletes = digest(vector.as_py()) if vector is not None and vector.is_valid else ""
+                deletes = (
+                    digest(vector.as_py())
+                    if vector and vector.is_valid and vector["cardinality"].as_py()
+                    else ""
+                )
                 yield DataFile(path, action["size_bytes"].as_py(), "", partition, deletes=deletes)
 
     def _deletions(self, table: DeltaTable) -> dict[str, NDArray[np.integer]]:
@@ -127,8 +132,8 @@ class DeltaSource:
                 for uri, kept in zip(
                     batch["filepath"].to_pylist(), batch["selection_vector"], strict=True
                 ):
-                    found[self._path(uri)] = np.flatnonzero(
-                        ~kept.values.to_numpy(zero_copy_only=False)
+                    found[self._path(uri.removeprefix(table.table_uri).lstrip("/"))] = (
+                        np.flatnonzero(~kept.values.to_numpy(zero_copy_only=False))
                     )
         return found
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from pcaqs_airflow.io.files.data_file import DataFile, Piece, RowGroup
 from pcaqs_airflow.io.files.opening import opened
@@ -67,7 +68,7 @@ def read_groups(
     location: Location,
     piece: Piece,
     content: bytes | None,
-    wanted: Callable[[pa.Schema], set[str]],
+    wanted: Callable[[pa.Schema], Collection[str]],
     batch_rows: int,
 ) -> Iterator[tuple[RowGroup, pa.RecordBatch]]:
     """The stored rows of the piece's parts, with at least the columns that `wanted` picks."""
@@ -78,3 +79,16 @@ def read_groups(
             for batch in batches:
                 for first in range(0, len(batch), batch_rows):
                     yield group, batch.slice(first, batch_rows)
+
+
+def beyond_parquet(schema: pa.Schema) -> dict[str, str]:
+    """The columns whose type a sample cannot have, since it is staged as Parquet."""
+    lost = {}
+    for field in (
+        field for field in schema if field.type.num_fields or "interval" in str(field.type)
+    ):
+        try:
+            pq.ParquetWriter(pa.BufferOutputStream(), pa.schema([field])).close()
+        except pa.ArrowException:
+            lost[field.name] = str(field.type)
+    return lost

@@ -28,6 +28,10 @@ class ColumnMapping:
         """The key in `by_path` of a field whose struct has the key `parent`."""
         return f"{parent}\0{name}"
 
+    def names(self, stored: pa.Schema) -> dict[str, str]:
+        """The table's name for each column of a file."""
+        return {own.name: new.name for own, new in zip(stored, self.renamed(stored), strict=True)}
+
     def renamed(self, stored: Iterable[pa.Field], parent: str = "") -> list[pa.Field]:
         """A file's fields with the table's names. A dropped one gets a name that no table has."""
         fields = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -27,12 +27,13 @@ from pcaqs_airflow.storage import Location
 
 @dataclass(frozen=True)
 class Footer:
-    """One file, with the table's names for its columns.
+    """What one file's footer says.
 
     Attributes:
         lost: Each column whose type Arrow cannot keep, and that type.
         statistics: Those of the columns that `where` reads, by row group and column.
         text_bytes: The size of a row's text and nested values, as far as the footer shows it.
+        repeated_text: The text columns that are stored as dictionaries of few values.
     """
 
     piece: Piece
@@ -41,6 +42,7 @@ class Footer:
     statistics: dict[tuple[int, str], Statistics] = field(default_factory=dict)
     text_bytes: float = 0
     suspects: dict[str, list[text_width.Suspect]] = field(default_factory=dict)
+    repeated_text: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class FooterReader:
 
     root: Location
     config: SourceConfig
-    compared: frozenset[str]
+    compared: Collection[str]
     mapping: ColumnMapping | None
 
     def read(self, files: Sequence[DataFile], engine: Engine) -> list[Footer]:
@@ -75,41 +77,47 @@ class FooterReader:
 
     def _footer(self, file: DataFile) -> Footer:
         location = self.root.at(file.path)
-        if file.format != "parquet":
+        if file.format == "parquet":
+            footer = self._parquet_footer(location, file)
+        else:
             piece, schema = arrow_formats.inspect(location, file)
-            return Footer(piece, pa.schema(self._renamed(schema), schema.metadata))
+            footer = Footer(piece, schema, arrow_formats.beyond_parquet(schema))
+        if self.mapping:
+            names = self.mapping.names(footer.schema)
+            return replace(
+                footer, lost={names.get(own, ""): kind for own, kind in footer.lost.items()}
+            )
+        schema, index = metadata.with_range_index(footer.schema, footer.piece.rows)
+        return replace(footer, schema=schema, piece=replace(footer.piece, range_index=index))
+
+    def _parquet_footer(self, location: Location, file: DataFile) -> Footer:
         footer, length = read_footer(location, file.size)
         rows = [footer.row_group(index).num_rows for index in range(footer.num_row_groups)]
         piece = replace(Piece.of(file, rows), footer_bytes=length)
         with opened(location, "parquet", content=b"") as nothing:
             parquet = pq.ParquetFile(nothing, metadata=footer, coerce_int96_timestamp_unit="us")
-            stored = parquet.schema_arrow
-            names = dict(zip(stored.names, (f.name for f in self._renamed(stored)), strict=True))
-            published = {own for own, name in names.items() if self._is_published(name)}
-            compared = {
-                own: name for own, name in names.items() if name.casefold() in self.compared
-            }
-            if not self.mapping:
-                unit = logical_types.int96_unit(location, piece, parquet, {*published, *compared})
-                piece = replace(piece, int96_unit=unit)
-                parquet = pq.ParquetFile(nothing, metadata=footer, coerce_int96_timestamp_unit=unit)
-            schema, lost = logical_types.restored(parquet)
-            schema = pa.schema(self._renamed(schema), schema.metadata)
-            if not self.mapping:
-                schema, index = metadata.with_range_index(schema, footer.num_rows)
-                piece = replace(piece, range_index=index)
+            stored, config = parquet.schema_arrow, self.config
+            names = self.mapping.names(stored) if self.mapping else {n: n for n in stored.names}
+            chosen = set(config.columns or names.values()).difference(config.exclude)
+            published = {own for own, name in names.items() if name in chosen}
+            compared = {own: n for own, n in names.items() if n.casefold() in self.compared}
+            read = {*published, *compared}
+            # Delta and Iceberg declare microseconds.
+            if not self.mapping and logical_types.needs_nanoseconds(location, piece, parquet, read):
+                piece, parquet = (
+                    replace(piece, int96_unit="ns"),
+                    pq.ParquetFile(nothing, metadata=footer),
+                )
             variable = {f.name for f in stored if f.name in published and is_variable(f.type)}
-            lost = {names[own]: kind for own, kind in lost.items() if own in names}
-            statistics = _statistics(parquet, compared)
+            text = text_width.stored_text(parquet, variable)
             return Footer(
-                piece, schema, lost, statistics, *text_width.stored_width(parquet, variable)
+                piece,
+                *logical_types.restored(parquet),
+                statistics=_statistics(parquet, compared),
+                text_bytes=text.widest,
+                suspects=text.suspects,
+                repeated_text=[names[own] for own in text.repeated],
             )
-
-    def _renamed(self, stored: Iterable[pa.Field]) -> list[pa.Field]:
-        return self.mapping.renamed(stored) if self.mapping else list(stored)
-
-    def _is_published(self, name: str) -> bool:
-        return name not in self.config.exclude and name in (self.config.columns or [name])
 
     def text_bytes(self, footers: Sequence[Footer], engine: Engine) -> float:
         """The size of the text and nested values in the widest rows of these files."""
@@ -146,7 +154,7 @@ def _statistics(
             continue
         for group in range(parquet.num_row_groups):
             known = parquet.metadata.row_group(group).column(leaf).statistics
-            with suppress(ValueError, OverflowError):  # Text cut short, or a time beyond Python's.
+            with suppress(ValueError, OverflowError, NotImplementedError):  # Python cannot hold it.
                 if known and known.has_min_max:
                     found[group, names[path[0]]] = Statistics(
                         known.min, known.max, known.null_count

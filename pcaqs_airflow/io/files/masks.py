@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from pcaqs_airflow.engines import Engine
@@ -66,7 +67,10 @@ def _narrowed(
     batch_rows = chunk_rows(reader.schema, 2000 * any(is_variable(f.type) for f in reader.schema))
     groups = [(piece.path, group) for piece in pool for group in piece.groups]
     sizes = [group.rows for _, group in groups]
-    tables = regroup(reader.read(pool, batch_rows), even_sizes(sum(sizes), batch_rows))
+    counts = even_sizes(sum(sizes), batch_rows)
+    tables = regroup(reader.read(pool, batch_rows), counts)
+    if not reader.schema:  # Such as `random() < 0.5`. A table of no columns has no rows.
+        tables = (pa.table({"nothing": pa.nulls(count)}) for count in counts)
     with row_filter.matcher() as matches:
         masks = np.split(np.concatenate([matches(rows) for rows in tables]), np.cumsum(sizes)[:-1])
     return [(path, group.narrowed(mask)) for (path, group), mask in zip(groups, masks, strict=True)]

@@ -89,19 +89,24 @@ class PieceReader:
         for group, pairs in groupby(batches, key=itemgetter(0)):
             mask, row = group.mask() if group.packed_mask else None, 0
             for _, batch in pairs:
-                table = self._conformed(batch, piece)
+                table = self._conformed(batch, piece, group.start + row)
                 if mask is not None:
                     table = take_rows(table, np.flatnonzero(mask[row : row + len(batch)]))
                 row += len(batch)
                 yield table
 
-    def _wanted(self, stored: pa.Schema) -> set[str]:
-        """The file's own names of the columns to read."""
-        names = set(self.schema.names)
-        fields = self.mapping.renamed(stored) if self.mapping else stored
-        return {own for own, field in zip(stored.names, fields, strict=True) if field.name in names}
+    def _wanted(self, stored: pa.Schema) -> dict[str, pa.DataType]:
+        """The file's own name of each column to read, and the type that it will get."""
+        types = {field.name: field.type for field in self.schema}
+        names = (
+            self.mapping.names(stored) if self.mapping else {name: name for name in stored.names}
+        )
+        return {own: types[name] for own, name in names.items() if name in types}
 
-    def _conformed(self, batch: pa.RecordBatch, piece: Piece) -> pa.Table:
+    def _conformed(self, batch: pa.RecordBatch, piece: Piece, first_row: int) -> pa.Table:
+        if index := piece.range_index:
+            numbers = index.start + index.step * np.arange(first_row, first_row + len(batch))
+            batch = batch.append_column(index.name, pa.array(numbers))
         try:
             if self.mapping and batch.num_columns:
                 fields = zip(batch.columns, self.mapping.renamed(batch.schema), strict=True)

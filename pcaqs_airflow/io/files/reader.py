@@ -12,7 +12,8 @@ from pcaqs_airflow.io.files.formats import split_by_format
 from pcaqs_airflow.io.files.listing import Files, FileSet, listed
 from pcaqs_airflow.io.files.opening import FORMAT_NAMES
 from pcaqs_airflow.io.files.partitions import partition_fields
-from pcaqs_airflow.io.files.planning import TableFiles, take_snapshot
+from pcaqs_airflow.io.files.planning import take_snapshot
+from pcaqs_airflow.io.files.table_files import TableFiles
 from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable
 from pcaqs_airflow.storage import Location
 

@@ -21,7 +21,7 @@ _MARKS = {
         "Name it as iceberg://catalog/namespace.table.",
     ),
     r"\.hoodie/": ("a Hudi", _ONLY_ITS_OWN),
-    r"(?:delete_)?delta_\d{7}_\d{7}[^/]*/": ("a Hive ACID", _ONLY_ITS_OWN),
+    r"(?:(?:delete_)?delta_\d{7}|base)_\d{7}[^/]*/": ("a Hive ACID", _ONLY_ITS_OWN),
     r"snapshot/snapshot-\d": ("a Paimon", _ONLY_ITS_OWN),
     r"ducklake-[-0-9a-f]{36}": ("a DuckLake", _ONLY_ITS_OWN),
 }

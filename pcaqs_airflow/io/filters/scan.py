@@ -12,7 +12,8 @@ from pcaqs_airflow.config import SourceConfig
 from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.io.extract import Rows, write_extracts
 from pcaqs_airflow.io.files.data_file import DataFile, describe, digest
-from pcaqs_airflow.io.files.planning import open_filter, published_columns
+from pcaqs_airflow.io.files.planning import open_filter
+from pcaqs_airflow.io.files.table_columns import published_columns
 from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable
 from pcaqs_airflow.io.table import take_rows
 from pcaqs_airflow.storage import Location

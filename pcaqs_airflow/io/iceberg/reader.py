@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.local import LocalFileSystem
 from numpy.typing import NDArray
 from pyiceberg import expressions
+from pyiceberg.catalog import Catalog
 from pyiceberg.io.pyarrow import PyArrowFileIO, _read_deletes, schema_to_pyarrow
 from pyiceberg.schema import Schema, index_by_id
 from pyiceberg.table import FileScanTask, Table
@@ -24,7 +25,8 @@ from pcaqs_airflow.errors import SettingsError, SourceError
 from pcaqs_airflow.io.address import Address
 from pcaqs_airflow.io.files.column_mapping import ColumnMapping
 from pcaqs_airflow.io.files.data_file import DataFile, digest
-from pcaqs_airflow.io.files.planning import TableFiles, table_bounds, take_snapshot
+from pcaqs_airflow.io.files.planning import table_bounds, take_snapshot
+from pcaqs_airflow.io.files.table_files import TableFiles
 from pcaqs_airflow.io.iceberg.connection import IcebergTable
 from pcaqs_airflow.io.registry import parse_address
 from pcaqs_airflow.io.retyping import partition_text, usual_field
@@ -55,7 +57,9 @@ def reopen_store(stored: str, given: str | None, connections: Connections) -> Lo
         )
     address = parse_address(uri)
     assert address is not None
-    return _store(_load(IcebergTable(address, connections)))
+    named = IcebergTable(address, connections)
+    with named.catalog(SourceError, "read") as catalog:
+        return _store(_load(named, catalog))
 
 
 @dataclass(frozen=True)
@@ -81,54 +85,46 @@ class IcebergSource:
         self, folder: Location, engine: Engine, previous: Snapshot | None = None
     ) -> SnapshotTable:
         """Fix the table's snapshot, its files and their deleted rows."""
-        table = _load(self.table)
-        with self.table.catalog(SourceError, "read"):
-            scan = table.scan(snapshot_id=self.table.address.whole_number("snapshot"))
-            columns = scan.projection()
-            schema = pa.schema(
-                map(usual_field, schema_to_pyarrow(columns, include_field_ids=False))
-            )
-            for bound in table_bounds(self.config, schema):
-                # PyIceberg finds a filter's column in today's schema, even for an old snapshot.
-                if columns.find_field(bound.column) in table.schema().fields:
-                    operand = bound.values if bound.operator == "in" else bound.values[0]
-                    scan = scan.filter(_COMPARISONS[bound.operator](bound.column, operand))
-            # The plan has the newest files first.
-            tasks = {_path(task.file.file_path): task for task in list(scan.plan_files())[::-1]}
-            root, current = _store(table), scan.snapshot()
-        read_deletes = lru_cache(maxsize=16)(lambda file: _read_deletes(table.io, file))
+        with self.table.catalog(SourceError, "read") as catalog:
+            found = self._files(_load(self.table, catalog))
+            table = take_snapshot(found, self.config, engine, previous)
+        catalog_uri = None if found.root.is_local else str(self.table)
+        return replace(table, snapshot=replace(table.snapshot, catalog=catalog_uri))
+
+    def _files(self, table: Table) -> TableFiles:
+        scan = table.scan(snapshot_id=self.table.address.whole_number("snapshot"))
+        columns, current = scan.projection(), scan.snapshot()
+        schema = pa.schema(map(usual_field, schema_to_pyarrow(columns, include_field_ids=False)))
+        for bound in table_bounds(self.config, schema):
+            # PyIceberg finds a filter's column in today's schema, even for an old snapshot.
+            if columns.find_field(bound.column) in table.schema().fields:
+                operand = bound.values if bound.operator == "in" else bound.values[0]
+                scan = scan.filter(_COMPARISONS[bound.operator](bound.column, operand))
+        # The plan has the newest files first.
+        tasks = {_path(task.file.file_path): task for task in list(scan.plan_files())[::-1]}
+        read_deletes = lru_cache(maxsize=16)(partial(_read_deletes, table.io))
 
         def deleted_rows(file: DataFile) -> NDArray[np.integer]:
             task = tasks[file.path]
-            with self.table.catalog(SourceError, "read"):
-                found = [
-                    read_deletes(deletes).get(task.file.file_path, [])
-                    for deletes in task.delete_files
-                ]
+            found = [read_deletes(held).get(task.file.file_path, []) for held in task.delete_files]
             return np.concatenate([np.asarray(positions, np.int64) for positions in found])
 
         sources = {field.source_id for spec in table.specs().values() for field in spec.fields}
-        found = TableFiles(
-            root,
+        paths = filter(None, map(columns.find_column_name, sources))
+        return TableFiles(
+            _store(table),
             [_data_file(task, table, columns, schema) for task in tasks.values()],
             f"Iceberg snapshot {current.snapshot_id if current else 'none'}",
-            in_paths=[
-                (columns.find_column_name(number) or "").partition(".")[0] for number in sources
-            ],
+            in_paths=[name for path in paths for name in (path, path.partition(".")[0])],
             schema=schema,
             lost=_nested_defaults(columns),
             mapping=_mapping(table, columns),
             deleted_rows=deleted_rows,
         )
-        taken = take_snapshot(found, self.config, engine, previous)
-        catalog = None if root.is_local else str(self.table)
-        return replace(taken, snapshot=replace(taken.snapshot, catalog=catalog))
 
 
-def _load(named: IcebergTable) -> Table:
-    with named.catalog(SourceError, "read") as catalog:
-        table = named.load(catalog)
-    if table is None:
+def _load(named: IcebergTable, catalog: Catalog) -> Table:
+    if (table := named.load(catalog)) is None:
         raise SourceError(f"There is no table {named}. Check its name and catalog.")
     return table
 
@@ -166,19 +162,14 @@ def _data_file(task: FileScanTask, table: Table, columns: Schema, schema: pa.Sch
     for index, field in enumerate(table.specs()[file.spec_id].fields):
         if isinstance(field.transform, IdentityTransform):
             values[field.source_id] = file.partition[index]
-    partition = {
-        field.name: partition_text(
-            pa.scalar(
-                getattr(value, "bytes", value), getattr(field.type, "storage_type", field.type)
-            )
-        )
-        for field, column in zip(schema, columns.fields, strict=True)
-        if (value := values[column.field_id]) is not None
-    }
-    deletes = (
-        digest(sorted(held.file_path for held in task.delete_files)) if task.delete_files else ""
-    )
-    return DataFile(_path(file.file_path), file.file_size_in_bytes, "", partition, form, deletes)
+    partition = {}
+    for column, held in zip(schema, columns.fields, strict=True):
+        if (value := values[held.field_id]) is not None:
+            kind = getattr(column.type, "storage_type", column.type)
+            partition[column.name] = partition_text(pa.scalar(getattr(value, "bytes", value), kind))
+    deletes = " ".join(sorted(held.file_path for held in task.delete_files))
+    path = _path(file.file_path)
+    return DataFile(path, file.file_size_in_bytes, "", partition, form, deletes and digest(deletes))
 
 
 def _nested_defaults(columns: Schema) -> dict[str, str]:

@@ -37,9 +37,16 @@ def julian_columns(parquet: pq.ParquetFile) -> set[str]:
 
 
 def in_present_calendar(
-    column: pa.Array, name: str, notes: Mapping[bytes, bytes], file: Location
-) -> pa.Array:
+    batch: pa.RecordBatch, julian: set[str], notes: Mapping[bytes, bytes], file: Location
+) -> pa.RecordBatch:
     """Give early dates the numbers under which other readers show the day that was written."""
+    for name in julian:
+        index = batch.schema.get_field_index(name)
+        batch = batch.set_column(index, batch.field(index), _moved(batch[name], name, notes, file))
+    return batch
+
+
+def _moved(column: pa.Array, name: str, notes: Mapping[bytes, bytes], file: Location) -> pa.Array:
     for values in leaf_values(column):
         is_date = pa.types.is_date32(values.type)
         if not (is_date or pa.types.is_timestamp(values.type)):

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from threading import Lock
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -16,9 +14,9 @@ from pcaqs_airflow.io.files.data_file import DataFile, Piece, RowGroup
 from pcaqs_airflow.io.files.opening import opened
 from pcaqs_airflow.io.parquet.calendar import in_present_calendar, julian_columns
 from pcaqs_airflow.io.retyping import conform as conform
+from pcaqs_airflow.io.retyping import is_text
 from pcaqs_airflow.storage import Location
 
-_STREAM_BUFFER_BYTES = 2**20
 _ALL_STREAM_BUFFERS_BYTES = 16 * 2**20
 _LARGE_FOOTER_BYTES = 2**18
 _FOOTER_LOCK = Lock()
@@ -50,24 +48,31 @@ def _shared_footer(location: Location, size: int, length: int, version: str) -> 
 
 @contextmanager
 def open_piece(
-    location: Location, piece: Piece, streamed: bool, content: bytes | None = None, **options: Any
-) -> Iterator[pq.ParquetFile]:
-    """Open a piece's file. `streamed` holds a page of each column, and not a whole row group."""
-    footer, buffer = None, 0
-    if content is None:
-        with _FOOTER_LOCK if piece.footer_bytes > _LARGE_FOOTER_BYTES else nullcontext():
-            footer = _shared_footer(location, piece.size, piece.footer_bytes, piece.version)
-        buffer = min(_ALL_STREAM_BUFFERS_BYTES // max(footer.num_columns, 1), _STREAM_BUFFER_BYTES)
+    location: Location, piece: Piece, streamed: bool, content: bytes | None = None
+) -> Iterator[Callable[..., pq.ParquetFile]]:
+    """Open a piece's file, and give a function that makes Arrow's reader with further options.
+
+    `streamed` holds a page of each column in memory, and not a whole row group.
+    """
     with opened(location, "parquet", piece.size, content) as source:
+        if content:
+            footer = pq.read_metadata(source)
+        else:
+            with _FOOTER_LOCK if piece.footer_bytes > _LARGE_FOOTER_BYTES else nullcontext():
+                footer = _shared_footer(location, piece.size, piece.footer_bytes, piece.version)
         # A local read costs little, so a small buffer saves reading pages that are never used.
-        buffer = min(buffer, 2**16) if location.is_local else buffer
-        defaults = {
-            "buffer_size": buffer if streamed else 0,
-            "pre_buffer": not (streamed or location.is_local or content),
-            "coerce_int96_timestamp_unit": piece.int96_unit,
-        }
-        yield pq.ParquetFile(
-            source, metadata=footer, page_checksum_verification=True, **(defaults | options)
+        buffer = min(
+            _ALL_STREAM_BUFFERS_BYTES // max(footer.num_columns, 1),
+            2**16 if location.is_local else 2**20,
+        )
+        yield partial(
+            pq.ParquetFile,
+            source,
+            metadata=footer,
+            buffer_size=buffer if streamed else 0,
+            pre_buffer=not (streamed or location.is_local or content),
+            coerce_int96_timestamp_unit=piece.int96_unit,
+            page_checksum_verification=True,
         )
 
 
@@ -80,33 +85,27 @@ def read_groups(
     location: Location,
     piece: Piece,
     content: bytes | None,
-    wanted: Callable[[pa.Schema], set[str]],
+    wanted: Callable[[pa.Schema], Mapping[str, pa.DataType]],
     batch_rows: int,
 ) -> Iterator[tuple[RowGroup, pa.RecordBatch]]:
     """The stored rows of the piece's row groups, with the columns that `wanted` picks."""
     streamed = any(group.stored > 2 * batch_rows for group in piece.groups)
-    with open_piece(location, piece, streamed, content) as parquet:
-        names = wanted(parquet.schema_arrow)
-        leaves, julian = leaf_indices(parquet, names), julian_columns(parquet) & names
+    with open_piece(location, piece, streamed, content) as reopen:
+        parquet = reopen()
+        stored, notes = parquet.schema_arrow, parquet.metadata.metadata
+        types = wanted(stored)
+        if encoded := [
+            f.name
+            for f in stored
+            if is_text(f.type) and pa.types.is_dictionary(types.get(f.name, f.type))
+        ]:
+            parquet = reopen(read_dictionary=leaf_indices(parquet, encoded))
+        leaves, julian = leaf_indices(parquet, types), julian_columns(parquet).intersection(types)
         # Groups are read one at a time, since Arrow cannot join nested dictionaries across them.
         for group in piece.groups:
-            size, row = batch_rows if streamed else group.stored, group.start
-            for batch in parquet.reader.iter_batches(
-                size, [group.index], leaves, use_threads=False
-            ):
-                changed = {
-                    name: in_present_calendar(
-                        batch[name], name, parquet.metadata.metadata, location
-                    )
-                    for name in julian
-                }
-                if index := piece.range_index:
-                    changed[index.name] = index.start + index.step * np.arange(
-                        row, row + len(batch)
-                    )
-                row += len(batch)
-                columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-                yield group, pa.record_batch(columns | changed) if changed else batch
+            size = batch_rows if streamed else group.stored
+            for read in parquet.reader.iter_batches(size, [group.index], leaves, use_threads=False):
+                yield group, in_present_calendar(read, julian, notes, location)
 
 
 SnapshotFile = DataFile

@@ -77,30 +77,31 @@ def variant_columns(spark_schema: str | bytes) -> list[str]:
     return [field["name"] for field in json.loads(spark_schema)["fields"] if holds(field)]
 
 
-def int96_unit(
+def needs_nanoseconds(
     location: Location, piece: Piece, parquet: pq.ParquetFile, names: Collection[str]
-) -> str:
-    """Microseconds, which Spark can read and which reach the year 9999, unless digits would go."""
+) -> bool:
+    """Whether INT96 times have digits that microseconds, which reach the year 9999, would lose."""
     leaves = [i for i in leaf_indices(parquet, names) if parquet.schema[i].physical_type == "INT96"]
     if not leaves or SPARK_SCHEMA in (parquet.metadata.metadata or {}):  # Spark has no finer unit.
-        return "us"
+        return False
 
     def times(unit: str) -> Iterator[pa.Array]:
-        with open_piece(location, piece, True, coerce_int96_timestamp_unit=unit) as file:
+        with open_piece(location, piece, streamed=True) as reopen:
+            file = reopen(coerce_int96_timestamp_unit=unit)
             for batch in file.reader.iter_batches(2**16, range(file.num_row_groups), leaves):
                 for values in (leaf for column in batch.columns for leaf in leaf_values(column)):
                     if pa.types.is_timestamp(values.type):
                         yield values.cast(pa.int64())
 
     if all(fine.equals(pc.multiply(pc.divide(fine, 1000), 1000)) for fine in times("ns")):
-        return "us"
+        return False
     if all((pc.max(pc.abs(us)).as_py() or 0) < _MOST_MICROSECONDS_IN_NS for us in times("us")):
-        return "ns"
+        return True
     # Both sides wrap around alike, so they differ only by nanoseconds.
     if all(
         ns.equals(pc.multiply(us, 1000)) for ns, us in zip(times("ns"), times("us"), strict=True)
     ):
-        return "us"
+        return False
     raise SourceError(
         f"{location} has INT96 times that microseconds would change, and some outside the years "
         "1678 to 2261, which nanoseconds cannot hold. Exclude such a column, or write it as a "

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -38,36 +39,45 @@ class Suspect:
     statistics_bytes: float
 
 
-def stored_width(
-    parquet: pq.ParquetFile, names: Collection[str]
-) -> tuple[float, dict[str, list[Suspect]]]:
-    """The footer's largest size of the columns `names` in a row, and each column's suspects."""
-    leaves, widest = leaf_indices(parquet, names), 0.0
+class StoredText(NamedTuple):
+    """What a footer shows: the largest size of a row, and columns of long or of few values."""
+
+    widest: float
+    suspects: dict[str, list[Suspect]]
+    repeated: list[str]
+
+
+def stored_text(parquet: pq.ParquetFile, names: Collection[str]) -> StoredText:
+    """Study the text and nested columns `names` in a footer."""
+    footer, paths = parquet.metadata, parquet.reader.column_paths
+    groups = {index: footer.row_group(index) for index in range(footer.num_row_groups)}
+    widths = {index: 0.0 for index, group in groups.items() if group.num_rows}
     suspects: dict[str, list[Suspect]] = {}
-    for index in range(parquet.num_row_groups if leaves else 0):
-        group, width = parquet.metadata.row_group(index), 0.0
-        for leaf in leaves if group.num_rows else []:
-            chunk = group.column(leaf)
-            is_text, size = chunk.physical_type == "BYTE_ARRAY", chunk.total_uncompressed_size
-            statistics = chunk.statistics if is_text else None
-            # The rows that have a value may all lie together.
-            nulls = (statistics and statistics.null_count) or 0
-            if not is_text or chunk.num_values > group.num_rows:
-                width += max(size, 8 * chunk.num_values) / group.num_rows
-            else:
-                width += size / min(max(group.num_rows - nulls, _PROBED_ROWS), group.num_rows)
-            if is_text and chunk.has_dictionary_page:
-                pages = chunk.total_compressed_size - (
-                    chunk.data_page_offset - chunk.dictionary_page_offset
-                )
-                extremes = float("inf")
-                if statistics and statistics.has_min_max:
-                    extremes = len(statistics.min_raw + statistics.max_raw)
-                if size - pages > _LONG_VALUE_BYTES:
-                    suspect = Suspect(index, leaf, size - pages, extremes)
-                    suspects.setdefault(chunk.path_in_schema, []).append(suspect)
-        widest = max(widest, width)
-    return widest, suspects
+    repeated = []
+    for leaf in leaf_indices(parquet, names):
+        total = 0
+        for index in widths:
+            chunk, rows = groups[index].column(leaf), groups[index].num_rows
+            size, is_text = chunk.total_uncompressed_size, chunk.physical_type == "BYTE_ARRAY"
+            total += size
+            if len(paths[leaf]) > 1 or not is_text:
+                widths[index] += max(size, 8 * chunk.num_values) / rows
+            else:  # The rows that have a value may all lie together.
+                nulls = (chunk.statistics and chunk.statistics.null_count) or 0
+                widths[index] += size / min(max(rows - nulls, _PROBED_ROWS), rows)
+            if is_text and chunk.has_dictionary_page and (suspect := _suspect(chunk, index, leaf)):
+                suspects.setdefault(chunk.path_in_schema, []).append(suspect)
+        # Outside a dictionary, each value takes four bytes for its length alone.
+        if len(paths[leaf]) == 1 and total < 2 * footer.num_rows:
+            repeated.append(paths[leaf][0])
+    return StoredText(max(widths.values(), default=0), suspects, repeated)
+
+
+def _suspect(chunk: pq.ColumnChunkMetaData, group: int, leaf: int) -> Suspect | None:
+    pages = chunk.total_compressed_size - (chunk.data_page_offset - chunk.dictionary_page_offset)
+    size, known = chunk.total_uncompressed_size - pages, chunk.statistics
+    extremes = len(known.min_raw + known.max_raw) if known and known.has_min_max else float("inf")
+    return Suspect(group, leaf, size, extremes) if size > _LONG_VALUE_BYTES else None
 
 
 def worst_suspects(found: Sequence[tuple[Piece, Suspect]]) -> list[tuple[Piece, Suspect]]:
@@ -81,14 +91,12 @@ def worst_suspects(found: Sequence[tuple[Piece, Suspect]]) -> list[tuple[Piece, 
 def decoded_width(location: Location, piece: Piece, suspect: Suspect) -> float:
     """The size of a row in the suspect's densest stretch. It is read without being decoded."""
     widest = 0.0
+    # Arrow reads only the first dictionary of a nested column.
     with (
-        open_piece(
-            location, piece, True, read_dictionary=[suspect.leaf], buffer_size=2**14
-        ) as parquet,
-        suppress(
-            pa.ArrowNotImplementedError
-        ),  # Arrow reads only a nested column's first dictionary.
+        open_piece(location, piece, streamed=True) as reopen,
+        suppress(pa.ArrowNotImplementedError),
     ):
+        parquet = reopen(read_dictionary=[suspect.leaf], buffer_size=2**14)
         group = parquet.metadata.row_group(suspect.group)
         is_cheap = (
             group.column(suspect.leaf).total_compressed_size < _CHEAP_BYTES_PER_ROW * group.num_rows
