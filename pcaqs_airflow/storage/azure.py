@@ -49,7 +49,5 @@ def _login(connection: Any, host: str) -> dict[str, Any]:
         if tenant:
             secret = {"client_id": connection.login, "client_secret": connection.password}
             return {**options, "tenant_id": tenant, **secret}
-        if identity := extras.get("managed_identity_client_id"):
-            return {**options, "managed_identity_client_id": identity}
         return options
     return {"connection_string": text}
