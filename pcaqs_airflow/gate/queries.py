@@ -78,8 +78,7 @@ def _answers(
     their squares finite. The deviation is NaN where a sample would have too few rows to answer.
     """
     reference = examination.reference
-    columns, bins, schema = reference.encoding.columns, reference.bins, reference.schema
-    total = reference.rows
+    columns, bins, total = reference.encoding.columns, reference.bins, reference.rows
     least = max(_LEAST_SAMPLED_ROWS * total / examination.rows, LEAST_NAMED_ROWS)
 
     def moments(place: int, count: Array, sums: Array, squares: Array) -> tuple[Array, Array]:
@@ -88,9 +87,11 @@ def _answers(
         variances = np.maximum(squares / np.where(count >= least, count, np.nan) - means**2, 0)
         return means + column.centre / column.scale, variances
 
-    for place, column in enumerate(reference.encoding.numbers[: len(reference.summary.totals)]):
-        is_time = pa.types.is_temporal(plain_type(schema.field(column.name).type))
-        if not (is_time or column.identifier or column.name in examination.private):
+    times = {
+        field.name for field in reference.schema if pa.types.is_temporal(plain_type(field.type))
+    }
+    for place, column in enumerate(reference.encoding.numbers):
+        if not (column.name in times or column.identifier or column.name in examination.private):
             count = summary.cells[place, 1:].sum(keepdims=True)
             mean, variance = moments(place, count, *summary.totals[place, :, None])
             present = np.minimum(count / total, 1)
@@ -109,7 +110,7 @@ def _answers(
         spread = np.sqrt(np.where(counts >= least, counts * (total - counts), np.nan).clip(0))
         yield ("count", None, grouping.label, 1.0), factor * counts, spread
         for index, place in enumerate(bins.averaged.tolist()):
-            if place != by:
+            if place != by and columns[place].name not in {*times, *examination.private}:
                 count, sums, squares = summary.group_sums[
                     group, :named, 3 * index : 3 * index + 3
                 ].T

@@ -10,7 +10,7 @@ fuller than they would be for independent columns, and so sees a weak change in 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,10 +25,11 @@ from pcaqs_airflow.core.randomness import stream
 
 Array = NDArray[np.float64]
 Groups = NDArray[np.uint8]
+Places = NDArray[np.int64]
 
 MOST_PAIRS = 2**15
 _ROW_BUDGET, _LEAST_ROWS = 2**25, 8192  # Rows times pairs, and the rows that are used regardless.
-_CELL_BUDGET, _GROUP_RANGE = 2**23, (16, 128)
+_CELL_BUDGET, _GROUP_RANGE = 2**22, (10, 128)
 _RANGES = 4
 _TIE_ROWS = 2048
 
@@ -44,13 +45,13 @@ class TwoWayGaps:
     """
 
     scores: Scores
-    groups: NDArray[np.int64]
+    groups: Places
     shares: Array
 
 
 @dataclass(frozen=True)
 class TwoWayTables:
-    """The tables to compare, and the pilot's rows in them.
+    """The tables to compare, and the pilot's counts in them.
 
     An axis puts one column's cells in groups. A number column has an axis of ranges, and if its
     values repeat, also an axis on which they act as categories.
@@ -59,20 +60,19 @@ class TwoWayTables:
         axes: (axes,) The column of each.
         lookups: (axes, width) Each cell's group.
         pairs: (pairs, 2) The two axes of each table.
-        groups, weights: (axes, rows) and (rows,) The pilot. Its first `half` rows choose the
-            fuller cells.
+        starts: (pairs + 1,) Where each table begins, when all are laid end to end.
+        halves: The tables of two random halves of the pilot. The first chooses the fuller cells.
         pilot_rows: The size of a plain sample that is no more exact than the pilot.
         fraction: The pilot's share of the source.
     """
 
-    axes: NDArray[np.int64]
+    axes: Places
     lookups: Groups
-    pairs: NDArray[np.int64]
-    groups: Groups
-    weights: Array
-    half: int
-    pilot_rows: float
-    fraction: float
+    pairs: Places
+    starts: Places
+    halves: tuple[Array, ...] = ()
+    pilot_rows: float = 0.0
+    fraction: float = 0.0
 
     @classmethod
     def of(cls, source: View) -> TwoWayTables:
@@ -88,16 +88,20 @@ class TwoWayTables:
 
         units = np.arange(held) if source.entities is None else source.entities
         draws, share = rng.random(units.max() + 1)[units], _affordable_share(held, len(pairs))
-        first = np.flatnonzero(draws < share / 2)
-        rows = np.r_[first, np.flatnonzero((share / 2 <= draws) & (draws < share))]
-        weights, total = source.weights_at(rows), source.summary.rows
+        starts = np.r_[0, np.cumsum(_sizes(lookups)[pairs].prod(axis=1))]
+        tables = cls(axes, lookups, pairs, starts)
+        rows = np.flatnonzero(draws < share)
+        first, weights = draws[rows] < share / 2, source.weights_at(rows)
         largest = np.bincount(units[rows], weights).max(initial=source.largest_entity)
-        groups = _groups(source, rows, axes, lookups)
-        pilot_rows, fraction = float(weights.sum() / largest), min(len(rows) / total, 0.999)
-        return cls(axes, lookups, pairs, groups, weights, len(first), pilot_rows, fraction)
+        return replace(
+            tables,
+            halves=(tables._count(source, rows[first]), tables._count(source, rows[~first])),
+            pilot_rows=float(weights.sum() / largest),
+            fraction=min(len(rows) / source.summary.rows, 0.999),
+        )
 
     @property
-    def columns(self) -> NDArray[np.int64]:
+    def columns(self) -> Places:
         """(pairs, 2) The two columns of each table."""
         return self.axes[self.pairs]
 
@@ -105,30 +109,33 @@ class TwoWayTables:
         held, count = len(sample.features), len(self.pairs)
         draws = stream(0, "gate two-way sample").random(held)
         rows = np.flatnonzero(draws < _affordable_share(held, count))
-        found = np.zeros((count, 6))
-        _compare_pairs(
-            self.pairs,
-            self.lookups.max(axis=1, initial=0).astype(np.int64) + 1,
-            (self.groups, self.weights, self.pilot_rows / (1 - self.fraction)),
-            (
-                _groups(sample, rows, self.axes, self.lookups),
-                sample.weights_at(rows),
-                len(rows) / sample.summary.rows / units.largest_jump,
-            ),
-            self.half,
-            self.fraction,
-            found,
-        )
+        tables, found = (*self.halves, self._count(sample, rows)), np.zeros((count, 6))
+        sample_rows = len(rows) / sample.summary.rows / units.largest_jump
+        widths = _sizes(self.lookups)[self.pairs[:, 1]]
+        _compare(tables, self.starts, widths, sample_rows, self.pilot_rows, self.fraction, found)
         values, limits = np.sqrt(2 * found[:, :2].T)
         scores = Scores(values, limits, np.full(count, np.nan))
         return TwoWayGaps(scores, found[:, 2:4].astype(np.int64), found[:, 4:])
+
+    def _count(self, view: View, rows: NDArray[np.intp]) -> Array:
+        cells, _ = column_cells(view.features.take(rows), view.bins.edges)
+        groups = np.empty((len(self.axes), len(rows)), np.uint8)
+        for out, column, lookup in zip(groups, self.axes, self.lookups, strict=True):
+            lookup.take(cells[column], out=out, mode="clip")
+        weights, counts = view.weights_at(rows), np.zeros(self.starts[-1])
+        _tally_pairs(groups, weights, self.pairs, _sizes(self.lookups), self.starts, counts)
+        return counts
+
+
+def _sizes(lookups: Groups) -> Places:
+    return lookups.max(axis=1, initial=0).astype(np.int64) + 1
 
 
 def _affordable_share(rows: int, pairs: int) -> float:
     return min(max(_ROW_BUDGET / max(pairs, 1), _LEAST_ROWS) / max(rows, 1), 1)
 
 
-def _choose_axes(source: View) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+def _choose_axes(source: View) -> tuple[Places, NDArray[np.bool_]]:
     """Each axis's column, and whether it tells values apart."""
     numbers, axes = source.features.numbers, []
     for column, counts in enumerate(source.summary.cells[: source.bins.columns]):
@@ -144,8 +151,8 @@ def _choose_axes(source: View) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
 
 
 def _choose_pairs(
-    source: View, axes: NDArray[np.int64], by_value: NDArray[np.bool_], rng: np.random.Generator
-) -> NDArray[np.int64]:
+    source: View, axes: Places, by_value: NDArray[np.bool_], rng: np.random.Generator
+) -> Places:
     """All pairs of different columns. Of too many, random ones, and those of categories first."""
     families = source.bins.families[axes] if len(source.bins.families) else axes
     pairs = np.argwhere(np.triu(families[:, None] != families))
@@ -169,30 +176,33 @@ def _range_groups(counts: Array) -> NDArray[np.integer]:
     return np.r_[0, 1 + (middles * _RANGES).astype(int).clip(0, _RANGES - 1)]
 
 
-def _groups(view: View, rows: NDArray[np.intp], axes: NDArray[np.int64], lookups: Groups) -> Groups:
-    cells, _ = column_cells(view.features.take(rows), view.bins.edges)
-    groups = np.empty((len(axes), len(rows)), np.uint8)
-    for out, column, lookup in zip(groups, axes, lookups, strict=True):
-        lookup.take(cells[column], out=out, mode="clip")
-    return groups
+@kernel
+def _tally_pairs(
+    groups: Groups, weights: Array, pairs: Places, sizes: Places, starts: Places, counts: Array
+) -> None:
+    for pair, (a, b) in enumerate(pairs):
+        table = counts[starts[pair] : starts[pair + 1]].reshape(-1, sizes[b])
+        down, across = groups[a], groups[b]
+        for row in range(len(weights)):
+            table[down[row], across[row]] += weights[row]
 
 
 @kernel
-def _compare_pairs(
-    pairs: NDArray[np.int64],
-    sizes: NDArray[np.int64],
-    pilot: tuple[Groups, Array, float],
-    sample: tuple[Groups, Array, float],
-    half: int,
+def _compare(
+    tables: tuple[Array, ...],
+    starts: Places,
+    widths: Places,
+    sample_rows: float,
+    pilot_rows: float,
     fraction: float,
     found: Array,
 ) -> None:
     """Write each pair's surprise, its limit, its cell's two groups, and the two shares."""
-    for pair in range(len(pairs)):
-        a, b = pairs[pair]
-        first = _table(pilot[0][a, :half], pilot[0][b, :half], pilot[1][:half], sizes[a], sizes[b])
-        second = _table(pilot[0][a, half:], pilot[0][b, half:], pilot[1][half:], sizes[a], sizes[b])
-        drawn = _table(sample[0][a], sample[0][b], sample[1], sizes[a], sizes[b])
+    pilot_rows /= 1 - fraction  # A pilot that is most of its source is more exact than its size.
+    for pair, width in enumerate(widths):
+        first, second, drawn = [
+            table[starts[pair] : starts[pair + 1]].reshape(-1, width) for table in tables
+        ]
         in_first, in_second, in_sample = first.sum(), second.sum(), drawn.sum()
         if not in_first * in_second * in_sample:
             found[pair, 1] = 1
@@ -200,8 +210,8 @@ def _compare_pairs(
         downs, acrosses = first.sum(axis=1), first.sum(axis=0)
         fuller_first = fuller_second = fuller_sample = 0.0
         out, cells = found[pair], 1
-        for i in range(sizes[a]):
-            for j in range(sizes[b]):
+        for i in range(len(first)):
+            for j in range(width):
                 if first[i, j] * in_first > downs[i] * acrosses[j]:
                     fuller_first += first[i, j] / in_first
                     fuller_second += second[i, j] / in_second
@@ -210,27 +220,19 @@ def _compare_pairs(
                 source = (first[i, j] + second[i, j]) / (in_first + in_second)
                 if share or source:
                     cells += 1
-                    surprise = _surprise(share, sample[2], source, pilot[2])
+                    surprise = _surprise(share, sample_rows, source, pilot_rows)
                     if surprise > out[0]:
                         out[0], out[2], out[3], out[4], out[5] = surprise, i, j, share, source
         # Each test has half of the false alarms, and two tails.
-        limit = math.log(4 * len(pairs) / FALSE_ALARM_RATE)
+        limit = math.log(4 * len(widths) / FALSE_ALARM_RATE)
         out[1] = limit + math.log(cells)
         # The first half chose the cells, so it overstates their share in all rows but its own.
         own = fraction * in_first / (in_first + in_second)
         source = own * fuller_first + (1 - own) * fuller_second
-        rows = pilot[2] * in_second / (in_first + in_second) / (1 - own)
-        surprise = _surprise(fuller_sample, sample[2], source, rows)
+        rows = pilot_rows * in_second / (in_first + in_second) / (1 - own)
+        surprise = _surprise(fuller_sample, sample_rows, source, rows)
         if surprise / limit > out[0] / out[1]:
             out[0], out[1], out[2:4], out[4], out[5] = surprise, limit, -1, fuller_sample, source
-
-
-@kernel
-def _table(down: Groups, across: Groups, weights: Array, height: int, width: int) -> Array:
-    table = np.zeros((height, width))
-    for row in range(len(weights)):
-        table[down[row], across[row]] += weights[row]
-    return table
 
 
 @kernel
