@@ -6,14 +6,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pcaqs_airflow.api import compare, run, sample, write_reference
+    from pcaqs_airflow.api import compare, run, sample, split, write_reference
     from pcaqs_airflow.config.files import load_settings
+    from pcaqs_airflow.operators import DownsampleOperator
     from pcaqs_airflow.provider.task_group import DownsampleTaskGroup
 
 __version__ = "0.2.0"
-__all__ = ["DownsampleTaskGroup", "compare", "load_settings", "run", "sample", "write_reference"]
+__all__ = [
+    "DownsampleOperator",
+    "DownsampleTaskGroup",
+    "compare",
+    "load_settings",
+    "run",
+    "sample",
+    "split",
+    "write_reference",
+]
 
-_HOMES = {"DownsampleTaskGroup": "provider.task_group", "load_settings": "config.files"}
+_HOMES = {
+    "DownsampleOperator": "operators",
+    "DownsampleTaskGroup": "provider.task_group",
+    "load_settings": "config.files",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,6 +11,12 @@ from pcaqs_airflow.errors import SettingsError
 
 MOST_COMPONENTS = 64
 MOST_BINS = 256
+_MOST_SPLITS = 100
+_PAPER_OPTIONS = ("selection", "components", "bins", "preset", "smoothing")
+_NOT_WITH_FOLLOW = (
+    *("rate", "rows", "stratify_by", "group_by", "weights", "target", "guide_by", "incremental"),
+    *_PAPER_OPTIONS,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,17 +121,61 @@ class SamplingConfig(Config):
                 "class_rates sets its own size. Give rate for the other classes, not rows.",
             ),
             (
-                self.group_by and self.stratify_by,
-                "group_by keeps entities whole, so it cannot also keep the row counts of "
-                "stratify_by. Drop one: with group_by, category shares are still balanced.",
-            ),
-            (
                 ceil and self.selection != "random",
                 "allocation='ceil' is the paper's rule, and needs selection='random'.",
             ),
             (
-                ceil and (self.stratify_by or self.group_by),
-                "allocation='ceil' cannot be used with stratify_by or group_by. Use 'exact'.",
+                ceil
+                and self._given(
+                    "stratify_by", "group_by", "weights", "target", "splits", "incremental"
+                ),
+                "allocation='ceil' cannot be used with stratify_by, group_by, weights, target, "
+                "splits or incremental. Use 'exact'.",
+            ),
+            (
+                bool(self.follow) != bool(self.follow_on),
+                "follow names a published sample, and follow_on the columns that join it. Give "
+                "both.",
+            ),
+            (
+                self.follow and self._given(*_NOT_WITH_FOLLOW),
+                "With follow, the followed sample decides the rows, so "
+                f"{self._given(*_NOT_WITH_FOLLOW)} does not "
+                "apply. Give it to the job of that sample.",
+            ),
+            (
+                self.importance and not self.target,
+                "importance needs target, the column that a model predicts.",
+            ),
+            (
+                self.importance and self.weights,
+                "importance and weights both set the probabilities. Give one of them.",
+            ),
+            (
+                self.target and self.selection == "random" and not self.importance,
+                "target steers balanced selection, so it does nothing with selection='random'.",
+            ),
+            (
+                self.target in (*self.key, *self.group_by),
+                f"target={self.target!r} also identifies rows or entities. Name the column to "
+                "predict.",
+            ),
+            (
+                self.splits
+                and not (
+                    1 < len(self.splits) <= _MOST_SPLITS
+                    and abs(sum(self.splits.values()) - 1) < 1e-6
+                ),
+                f"splits={self.splits} must have 2 to {_MOST_SPLITS} parts, whose shares add up "
+                "to 1.",
+            ),
+            (
+                self.splits and self.split_column == self.weight_column,
+                "split_column and weight_column must have different names.",
+            ),
+            (
+                self.full_refresh and not self.incremental,
+                "full_refresh needs incremental=True. Without it, every run draws anew.",
             ),
             (
                 self.preset and (self.components or self.bins),
@@ -134,8 +184,11 @@ class SamplingConfig(Config):
         ]
 
     def require_size(self) -> None:
-        if not (self.rate or self.rows or self.class_rates):
+        """Raise unless the options give the size."""
+        if not (self.rate or self.rows or self.class_rates or self.follow):
             raise SettingsError("Give the sample's size, as rate (such as 0.05) or as rows.")
+        if self._given("split_column") and not self.splits:
+            raise SettingsError("split_column names the column of the splits. Give splits too.")
 
     def needed_columns(self) -> dict[str, tuple[str, ...]]:
         """The columns of the source that each option names."""
@@ -145,11 +198,52 @@ class SamplingConfig(Config):
         }
 
     @property
+    def entity_columns(self) -> tuple[str, ...]:
+        """The columns whose rows are kept or dropped together."""
+        return self.group_by or tuple(self.follow_on or ())
+
+    @property
+    def unit(self) -> str:
+        """What the size counts."""
+        return "entities" if self.entity_columns else "rows"
+
+    @property
     def keyed(self) -> bool:
         """Whether each row's draw comes from its key."""
-        return bool(self.key) and self.selection == "random" and not self.group_by
+        return (
+            bool(self.key)
+            and self.selection == "random"
+            and not (self.group_by or self.incremental)
+        )
+
+    @property
+    def has_class_rates(self) -> bool:
+        """Whether classes may have different probabilities."""
+        return bool(self.min_per_class or self.class_rates)
 
     @property
     def weighted(self) -> bool:
-        """Whether rows may have unequal probabilities."""
-        return bool(self.allocation == "ceil" or self.min_per_class or self.class_rates)
+        """Whether the sample has weights: for unequal probabilities, or on request."""
+        unequal = (
+            self.allocation == "ceil" or self.has_class_rates or self.weights or self.importance
+        )
+        return bool(unequal or (self._given("weight_column") and not self.follow))
+
+    @property
+    def has_fixed_splits(self) -> bool:
+        """Whether each row's split is decided before the draw."""
+        return bool(self.splits and (self.key or self.entity_columns or self.target))
+
+    @property
+    def allows_spread_pilot(self) -> bool:
+        """Whether a pilot from a few chunks will do.
+
+        The paper's cutpoints need a uniform one. So do bins that later runs will keep, and models.
+        """
+        return not self._given(*_PAPER_OPTIONS, "incremental", "importance")
+
+    def _given(self, *names: str) -> str | None:
+        """The first of these options that does not have its default."""
+        return next(
+            (name for name in names if getattr(self, name) != getattr(SamplingConfig, name)), None
+        )

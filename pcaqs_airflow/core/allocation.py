@@ -86,7 +86,7 @@ def proportional(
     return round_shares(counts * (quotas / np.maximum(totals, 1))[parents], rng)
 
 
-def shares_with_minimums(counts: Counts, size: int, minimums: Counts) -> NDArray[np.float64]:
+def shares_with_minimums(counts: Counts, size: float, minimums: Counts) -> NDArray[np.float64]:
     """Shares of `size` at one common rate, except that none is below its minimum."""
     # The common rate is what is left when the classes furthest below their minimum are served.
     order = np.argsort(-minimums / counts, kind="stable")

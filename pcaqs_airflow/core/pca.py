@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcaqs_airflow.core.jit import kernel
+from pcaqs_airflow.core.products import gram
 
 _NEGLIGIBLE_VARIANCE = 1e-10
+_WIDEST_EXACT = 512
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Components:
         variances: (components,) Largest first.
         total_variance: That of all components, kept or not.
         axes: (components, columns) Unit vectors, each with its largest entry positive.
-        means: (columns,) The source's means in feature units, which stand in for missing values.
+        means: (columns,) The pilot's means in feature units, which stand in for missing values.
         factors: (columns,) Standard deviations in one feature unit; 0 for a constant column.
     """
 
@@ -37,20 +39,26 @@ class Components:
         return scores
 
 
-def fit_components(
-    correlations: NDArray[np.float64] | None,
-    pilot: NDArray[np.float32],
-    means: NDArray[np.float64],
-    factors: NDArray[np.float64],
-    most: int,
-) -> Components:
-    """Exact components of `correlations` or, with none, randomised ones of the pilot's rows."""
-    if not len(means):
-        return Components(np.empty(0), 0.0, np.empty((0, 0)), means, factors)
-    if correlations is None:
-        variances, axes = _randomised(pilot, means, factors, most)
+def fit_components(pilot: NDArray[np.float32], most: int, rng: np.random.Generator) -> Components:
+    """The leading components of `pilot`, which is (columns, rows) with NaN for missing values."""
+    missing = np.isnan(pilot)
+    centred = np.where(missing, 0, pilot).astype(np.float64)
+    means = centred.sum(axis=1) / np.maximum(pilot.shape[1] - missing.sum(axis=1), 1)
+    centred -= means[:, None]
+    centred[missing] = 0
+    sds = np.sqrt(np.vecdot(centred, centred) / max(pilot.shape[1], 1))
+    factors = np.divide(1, sds, out=np.zeros_like(sds), where=sds > 0)
+    if not factors.any():
+        return Components(np.empty(0), 0.0, np.empty((0, len(pilot))), means, factors)
+    centred *= (factors / np.sqrt(pilot.shape[1]))[:, None]
+    if len(pilot) > _WIDEST_EXACT:
+        from sklearn.utils.extmath import randomized_svd  # Slow to import, and rarely needed.
+
+        count, seed = min(most, *pilot.shape), int(rng.integers(2**32))
+        _, singular, axes = randomized_svd(centred.T, count, n_iter=4, random_state=seed)
+        variances = singular**2
     else:
-        values, vectors = np.linalg.eigh(correlations)
+        values, vectors = np.linalg.eigh(gram(centred))
         variances, axes = values[::-1][:most], vectors.T[::-1][:most]
     real = variances > _NEGLIGIBLE_VARIANCE
     total = float(np.count_nonzero(factors))
@@ -64,18 +72,6 @@ def canonical_signs(axes: NDArray[np.float64]) -> NDArray[np.float64]:
     sizes = np.abs(axes)
     leading = (sizes >= sizes.max(axis=1, keepdims=True) * (1 - 1e-6)).argmax(axis=1)
     return np.asarray(axes * np.sign(axes[np.arange(len(axes)), leading])[:, None])
-
-
-def _randomised(
-    pilot: NDArray[np.float32], means: NDArray[np.float64], factors: NDArray[np.float64], most: int
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    from sklearn.utils.extmath import randomized_svd  # Slow to import, and rarely needed.
-
-    rows = pilot.T - means.astype(np.float32)
-    rows *= factors.astype(np.float32)
-    np.nan_to_num(rows, copy=False)
-    _, singular, axes = randomized_svd(rows, min(most, *rows.shape), n_iter=4, random_state=0)
-    return singular.astype(np.float64) ** 2 / len(rows), axes.astype(np.float64)
 
 
 @kernel

@@ -12,17 +12,22 @@ from pcaqs_airflow.core.jit import kernel
 _WIDEST_SCALE = 1e6
 
 
-def centre_and_scale(pilot: NDArray[np.floating], mean: float, sd: float) -> tuple[float, float]:
-    """The pilot's median, and the column's standard deviation unless wild values inflate it."""
-    values = np.sort(pilot[np.isfinite(pilot)]).astype(np.float64)
-    if not len(values):
-        return mean, sd or 1.0
+def centre_and_scale(values: NDArray[np.float64], rows: int) -> tuple[float, float]:
+    """The median, and the standard deviation unless wild values inflate it.
+
+    `values` are sorted and finite. The rest of the `rows` are missing, and count as the mean.
+    """
+    if not len(values) or values[0] == values[-1]:
+        return float(values[0]) if len(values) else 0.0, 1.0
     centre = float(values[len(values) // 2])
-    half_deviations = np.abs(values / 2 - centre / 2)
-    half_deviations = np.sort(half_deviations[half_deviations > 0])
-    if len(half_deviations):
-        sd = min(sd, _WIDEST_SCALE * float(half_deviations[(len(half_deviations) - 1) // 2]))
-    return centre, max(sd, 1e-300) if sd else 1.0
+    halves = values / 2 - centre / 2  # Halves, so that no difference overflows.
+    largest = max(-halves[0], halves[-1], 1e-300)
+    half_sd = float(np.std(halves / largest)) * largest * (len(values) / rows) ** 0.5
+    gaps = np.abs(halves[halves != 0])
+    typical = (
+        float(np.partition(gaps, (len(gaps) - 1) // 2)[(len(gaps) - 1) // 2]) if len(gaps) else 0
+    )
+    return centre, min(max(min(2 * float(half_sd), _WIDEST_SCALE * typical), 1e-300), 1e308)
 
 
 @kernel

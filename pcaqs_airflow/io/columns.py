@@ -38,8 +38,3 @@ def check_columns(option: str, names: Iterable[str], available: Sequence[str]) -
             raise SettingsError(
                 f"{option} names {name!r}, which is not among the columns. {remedy}"
             )
-
-
-def unused_name(names: Sequence[str]) -> str:
-    """A name for a working column that cannot clash with any of `names`."""
-    return "_" * (max(map(len, names)) + 1)

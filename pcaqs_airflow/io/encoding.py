@@ -18,7 +18,7 @@ from pcaqs_airflow.io.table import take_values
 
 LONGEST_LABEL_BYTES = 200
 
-Floats = NDArray[np.float32] | NDArray[np.float64]
+Floats = NDArray[np.floating]
 
 
 @dataclass(frozen=True)

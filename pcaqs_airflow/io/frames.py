@@ -1,54 +1,115 @@
-"""pandas, NumPy and Arrow objects as Arrow tables, and rows of them as their own type again."""
+"""pandas, Polars, NumPy and Arrow tables as Arrow, and their rows as their own type again."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from pcaqs_airflow.config import Settings
-from pcaqs_airflow.errors import SourceError
+from pcaqs_airflow.config import SourceConfig
+from pcaqs_airflow.errors import SettingsError, SourceError
 from pcaqs_airflow.io.columns import chosen_columns
+from pcaqs_airflow.io.dictionaries import trim_dictionaries
 from pcaqs_airflow.io.table import take_rows
 
 
-def to_arrow(frame: Any, settings: Settings) -> pa.Table:
+def to_arrow(frame: Any, config: SourceConfig) -> pa.Table:
     """The chosen columns. A plain array's columns are named 0, 1 and so on."""
     names = _names(frame)
-    chosen = set(chosen_columns(names, settings))
+    chosen = set(chosen_columns(names, config))
     places = [place for place, name in enumerate(names) if name in chosen]
     if isinstance(frame, pa.Table | pa.RecordBatch):
         return pa.table(frame.select(places))
+    if _is_polars(frame):
+        return _narwhals(frame)[:, places].to_arrow()
     return pa.table({names[place]: _arrow_column(_column(frame, place)) for place in places})
 
 
-def rows_of(frame: Any, columns: list[str], rows: NDArray[np.int64], added: pa.Table) -> Any:
-    """`rows` of `columns` of `frame`, with the `added` columns, as the type that `frame` is."""
+def rows_of(
+    frame: Any, columns: list[str], rows: NDArray[np.int64], added: Mapping[str, pa.ChunkedArray]
+) -> Any:
+    """`rows` of `columns` of `frame`, with the `added` columns, as the type that `frame` is.
+
+    A categorical keeps only the values that these rows have.
+    """
     wanted = set(columns)
     places = [place for place, name in enumerate(_names(frame)) if name in wanted]
-    extras = {name: added[name].to_numpy() for name in added.schema.names}
+    extras = {name: values.to_numpy() for name, values in added.items()}
     if isinstance(frame, pa.Table | pa.RecordBatch):
         taken = take_rows(pa.table(frame.select(places)), rows)
-        for name, values in extras.items():
-            taken = taken.append_column(name, pa.array(values))
-        return taken if isinstance(frame, pa.Table) else taken.to_batches()[0]
+        with suppress(pa.ArrowException):  # One dictionary for all chunks keeps its order.
+            taken = taken.combine_chunks()
+        taken = trim_dictionaries(taken)
+        for name, values in added.items():
+            taken = taken.append_column(name, values)
+        if isinstance(frame, pa.Table):
+            return taken
+        return pa.record_batch([c.combine_chunks() for c in taken.columns], schema=taken.schema)
+    if _is_polars(frame):
+        return _polars_rows(frame, places, rows, added)
     if _is_pandas(frame, "DataFrame"):
-        return frame.take(rows).take(places, axis=1).assign(**extras)
+        return _without_unused_values(frame.take(rows).take(places, axis=1)).assign(**extras)
     if _is_pandas(frame, "Series"):
-        return frame.take(rows).to_frame().assign(**extras) if extras else frame.take(rows)
+        taken = _without_unused_values(frame.take(rows).to_frame())
+        return taken.assign(**extras) if extras else taken.iloc[:, 0].rename(frame.name)
     if frame.dtype.names:
         from numpy.lib import recfunctions
 
-        taken = frame[rows][columns]
+        taken = recfunctions.repack_fields(frame[rows][columns])
         for name, values in extras.items():
-            taken = recfunctions.append_fields(taken, name, values, usemask=False)
+            taken = recfunctions.append_fields(
+                taken, name, np.array(values.tolist()), usemask=False
+            )
         return taken
     taken = frame[rows] if frame.ndim == 1 else frame[rows][:, places]
+    if any(np.result_type(frame.dtype, values.dtype) != frame.dtype for values in extras.values()):
+        raise SettingsError(
+            f"The sample needs the column {next(iter(extras))!r}, and adding it would change the "
+            f"type of this {frame.dtype} array. Pass a DataFrame or a structured array."
+        )
     return np.column_stack([taken, *extras.values()]) if extras else taken
+
+
+def _without_unused_values(frame: Any) -> Any:
+    for place, kind in enumerate(frame.dtypes):
+        if kind == "category":
+            frame.isetitem(place, frame.iloc[:, place].cat.remove_unused_categories())
+    for method in ("remove_unused_categories", "remove_unused_levels"):
+        if hasattr(frame.index, method):
+            frame.index = getattr(frame.index, method)()
+    return frame
+
+
+def _is_polars(frame: Any) -> bool:
+    return nw.dependencies.is_polars_dataframe(frame) or nw.dependencies.is_polars_series(frame)
+
+
+def _narwhals(frame: Any) -> nw.DataFrame[Any]:
+    wrapped = nw.from_native(frame, eager_only=True, allow_series=True)
+    return wrapped.to_frame() if isinstance(wrapped, nw.Series) else wrapped
+
+
+def _polars_rows(
+    frame: Any, places: list[int], rows: NDArray[np.int64], added: Mapping[str, pa.ChunkedArray]
+) -> Any:
+    taken = _narwhals(frame)[rows, places]
+    for name, kind in taken.schema.items():
+        if isinstance(kind, nw.Enum):
+            used = set(taken[name].unique().to_list())
+            trimmed = nw.Enum([value for value in kind.categories if value in used])
+            taken = taken.with_columns(taken[name].cast(nw.String).cast(trimmed))
+    for name, values in added.items():
+        taken = taken.with_columns(
+            nw.new_series(name, values.to_numpy(), backend=taken.implementation)
+        )
+    is_series = nw.dependencies.is_polars_series(frame) and not added
+    return (taken[taken.columns[0]] if is_series else taken).to_native()
 
 
 def _is_pandas(frame: Any, kind: str) -> bool:
@@ -58,6 +119,8 @@ def _is_pandas(frame: Any, kind: str) -> bool:
 def _names(frame: Any) -> list[str]:
     if isinstance(frame, pa.Table | pa.RecordBatch):
         return list(frame.schema.names)
+    if _is_polars(frame):
+        return _narwhals(frame).columns
     if _is_pandas(frame, "DataFrame"):
         return [str(name) for name in frame.columns]
     if _is_pandas(frame, "Series"):
@@ -70,8 +133,8 @@ def _names(frame: Any) -> list[str]:
         f"{frame.ndim}-D array" if isinstance(frame, np.ndarray) else kind.removeprefix("builtins.")
     )
     raise SourceError(
-        f"Cannot read a {kind} as a table. Pass a pandas DataFrame, an Arrow table "
-        "(as from to_arrow), or a NumPy array of one or two dimensions."
+        f"Cannot read a {kind} as a table. Pass a pandas or Polars DataFrame, an Arrow table "
+        "(as from to_arrow or collect), or a NumPy array of one or two dimensions."
     )
 
 

@@ -36,7 +36,15 @@ def hash_rows(data: pa.Table, names: Sequence[str], seed: int) -> Hashes:
     return hashes
 
 
+def look_up(ordered: Hashes, hashes: Hashes) -> tuple[np.ndarray, np.ndarray]:
+    """Each hash's place among the `ordered` ones, and whether it is there at all."""
+    places = np.searchsorted(ordered, hashes)
+    found = ordered.take(places, mode="clip") == hashes if len(ordered) else places < 0
+    return places, found
+
+
 def is_missing(column: pa.ChunkedArray) -> np.ndarray:
+    """Which values are null or NaN."""
     return np.asarray(plain(column).is_null(nan_is_null=True))
 
 

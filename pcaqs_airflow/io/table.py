@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -12,6 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from pcaqs_airflow.engines import Shard
+from pcaqs_airflow.errors import SourceError
 
 _CHUNK_ROWS = 131_072
 _CHUNK_BYTES = 48 * 2**20
@@ -41,6 +43,26 @@ class Table(Protocol):
 
     def shards(self, columns: Sequence[str] | None = None) -> Sequence[Shard[Chunk]]:
         """All the chunks, in order, for an engine to map over. Shards can be pickled."""
+
+
+class RowError(SourceError):
+    """An error about certain rows. Its arguments are parts of the message, and rows' positions."""
+
+    def __str__(self) -> str:
+        return self.message(lambda position: f"row {position + 1:,} of the source")
+
+    def message(self, describe_row: Callable[[int], str]) -> str:
+        """The message, with each position in the words of `describe_row`."""
+        return "".join(part if isinstance(part, str) else describe_row(part) for part in self.args)
+
+
+@contextmanager
+def naming_rows(describe_row: Callable[[int], str]) -> Iterator[None]:
+    """Name a RowError's rows as users find them, which filters and many files make different."""
+    try:
+        yield
+    except RowError as error:
+        raise SourceError(error.message(describe_row)) from None
 
 
 def row_count(table: Table) -> int:
@@ -111,29 +133,23 @@ def take_values(column: pa.Array, rows: pa.Array) -> pa.Array:
 
 @dataclass(frozen=True)
 class MemoryTable:
-    """`position` names a column to add, which holds each row's position."""
+    """An Arrow table, cut into chunks."""
 
     data: pa.Table
-    position: str | None = None
 
     @property
     def schema(self) -> pa.Schema:
-        return self._numbered.schema
+        return self.data.schema
 
-    @property
+    @cached_property
     def chunk_sizes(self) -> Sequence[int]:
-        return even_sizes(len(self.data), chunk_rows(self.data.schema))
+        width = self.data.nbytes / max(len(self.data), 1) - 8 * self.data.num_columns
+        return even_sizes(len(self.data), chunk_rows(self.schema, max(width, 0)))
 
     def shards(self, columns: Sequence[str] | None = None) -> Sequence[Shard[Chunk]]:
-        data = self._numbered if columns is None else self._numbered.select(list(columns))
+        data = self.data if columns is None else self.data.select(list(columns))
         shards, start = [], 0
         for index, size in enumerate(self.chunk_sizes):
             shards.append([Chunk(index, start, data.slice(start, size))])
             start += size
         return shards
-
-    @cached_property
-    def _numbered(self) -> pa.Table:
-        if self.position is None:
-            return self.data
-        return self.data.append_column(self.position, pa.array(np.arange(len(self.data))))

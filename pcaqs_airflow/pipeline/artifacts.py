@@ -5,40 +5,66 @@ from __future__ import annotations
 from pcaqs_airflow.core.design import Design
 from pcaqs_airflow.core.strata import Grid
 from pcaqs_airflow.gate.reference import Reference
-from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable
+from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable, open_snapshot
 from pcaqs_airflow.pipeline.job import StageAttempt
+from pcaqs_airflow.sampling.context import DrawContext
+from pcaqs_airflow.sampling.cutpoints import choose_grid
+from pcaqs_airflow.sampling.follow import Followed
 from pcaqs_airflow.sampling.profile import TableProfile
-from pcaqs_airflow.storage import locate
 
-SNAPSHOT = "pin.npz"
-PROFILE = "survey.npz"
+SNAPSHOT = "snapshot.npz"
+PROFILE = "profile.npz"
+FOLLOWED = "followed.npz"
 GRID = "grid.npz"
-STRATA = "strata.npz"
+CANDIDATES = "candidates.npz"
+STATE = "state.npz"
 REFERENCE = "reference.npz"
 DESIGN = "design.npz"
 CLASSES = "classes.json"
 
 
-def load_snapshot(attempt: StageAttempt) -> Snapshot:
-    return attempt.load("fit_pca", SNAPSHOT, Snapshot)
-
-
 def load_source(attempt: StageAttempt) -> SnapshotTable:
-    pin = load_snapshot(attempt)
-    return SnapshotTable(pin, locate(pin.root, attempt.job.connections))
+    """The table that the run reads."""
+    job = attempt.job
+    return open_snapshot(
+        attempt.load("fit_pca", SNAPSHOT, Snapshot), job.connections, job.settings.source
+    )
 
 
 def load_profile(attempt: StageAttempt) -> TableProfile:
-    return attempt.load("fit_pca", PROFILE, TableProfile)
+    """The profile with which the full read is made."""
+    return attempt.load(_stage_of_fit(attempt, "fit_pca"), PROFILE, TableProfile)
 
 
 def load_grid(attempt: StageAttempt) -> Grid:
-    return attempt.load("compute_cutpoints", GRID, Grid)
+    """The cutpoints with which the full read is made."""
+    return attempt.load(_stage_of_fit(attempt, "compute_cutpoints"), GRID, Grid)
+
+
+def load_followed(attempt: StageAttempt) -> Followed | None:
+    """With `follow`, the keys of the followed sample."""
+    return attempt.load("fit_pca", FOLLOWED, Followed) if attempt.job.settings.follow else None
 
 
 def load_reference(attempt: StageAttempt) -> Reference:
+    """The gate's summary of the whole source."""
     return attempt.load("assign_strata", REFERENCE, Reference)
 
 
 def load_design(attempt: StageAttempt) -> Design:
+    """How the staged sample was drawn."""
     return attempt.load("sample", DESIGN, Design)
+
+
+def draw_context(
+    attempt: StageAttempt, profile: TableProfile, grid: Grid | None = None
+) -> DrawContext:
+    """The context for a draw in this stage. Without `grid`, one is cut on the profile's pilot."""
+    job = attempt.job
+    grid = grid or choose_grid(profile, job.settings)
+    return DrawContext(profile, grid, job.settings, job.engine, attempt.store)
+
+
+def _stage_of_fit(attempt: StageAttempt, usual: str) -> str:
+    read = attempt.earlier.get("assign_strata")
+    return "assign_strata" if read and read.facts["full_reads"] > 1 else usual

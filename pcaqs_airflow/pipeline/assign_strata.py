@@ -1,25 +1,113 @@
-"""Stage 3: write each row's stratum, and summarise the whole source for the gate."""
+"""Stage 3: the full read, which puts rows in strata, thins them, and summarises the source."""
 
 from __future__ import annotations
 
-from functools import partial
+import logging
+from dataclasses import replace
+from functools import partial, reduce
+from operator import add
 from typing import Any
 
-from pcaqs_airflow.gate.reference import Reference, fit_bins, summarise
-from pcaqs_airflow.pipeline.artifacts import REFERENCE, STRATA, load_grid, load_profile, load_source
-from pcaqs_airflow.pipeline.job import Job
-from pcaqs_airflow.sampling.stratify import stratify_table
+import pyarrow as pa
+
+from pcaqs_airflow.config import SamplingConfig
+from pcaqs_airflow.core.features import Features
+from pcaqs_airflow.gate.reference import Reference, resolves
+from pcaqs_airflow.io.snapshot import SnapshotTable
+from pcaqs_airflow.io.table import Chunk, naming_rows, row_count
+from pcaqs_airflow.pipeline import artifacts, incremental
+from pcaqs_airflow.pipeline.job import Job, StageAttempt
+from pcaqs_airflow.pipeline.reference import (
+    bins_for,
+    gate_observers,
+    observed_reference,
+    reference_of,
+)
+from pcaqs_airflow.sampling.context import SURVIVORS, DrawContext
+from pcaqs_airflow.sampling.draw import Candidates, start_draw
+from pcaqs_airflow.sampling.incremental.identity import IDENTITIES
+from pcaqs_airflow.sampling.incremental.refresh import pieces_to_read, refresh
+from pcaqs_airflow.sampling.incremental.units import SAMPLED
+from pcaqs_airflow.sampling.pilot import fitting_rows
+from pcaqs_airflow.sampling.roles import with_found_values
+from pcaqs_airflow.storage.artifacts import ArtifactRef
+
+log = logging.getLogger(__name__)
+
+_FITTING_ROWS = "fitting rows"
 
 
 def assign_strata(job: Job) -> dict[str, Any]:
+    """Read the source, or in an incremental run its changed pieces."""
     attempt = job.begin("assign_strata")
-    table, profile, grid = load_source(attempt), load_profile(attempt), load_grid(attempt)
-    bins = fit_bins(profile.encoding, profile.pilot, job.settings.seed)
-    observe = partial(summarise, bins=bins)
-    result = stratify_table(table, profile, grid, job.settings, job.engine, attempt.store, observe)
-    schema = table.snapshot.serialized_schema
-    reference = Reference(
-        schema, profile.rows, profile.encoding, result.pilot, bins, result.observed
+    for folder in (SURVIVORS, SAMPLED, IDENTITIES):
+        (attempt.store.folder / folder).remove()
+    table, grid = artifacts.load_source(attempt), artifacts.load_grid(attempt)
+    context = artifacts.draw_context(attempt, artifacts.load_profile(attempt), grid)
+    read = _read_changes if job.settings.incremental else _read_whole
+    candidates, reference, facts, files = read(attempt, table, context)
+    files.append(attempt.store.put(artifacts.CANDIDATES, candidates))
+    files.append(attempt.store.put(artifacts.REFERENCE, reference))
+    strata = (
+        len(candidates.strata.cells) if candidates.strata else reduce(int.__mul__, grid.shape, 1)
     )
-    files = [attempt.store.put(STRATA, result.strata), attempt.store.put(REFERENCE, reference)]
-    return attempt.finish({"strata": len(result.strata.cells)}, files)
+    return attempt.finish({"strata": min(strata, reference.rows), "full_reads": 1, **facts}, files)
+
+
+_Read = tuple[Candidates, Reference, dict[str, Any], list[ArtifactRef]]
+
+
+def _read_whole(attempt: StageAttempt, table: SnapshotTable, context: DrawContext) -> _Read:
+    profile, config, store = context.profile, context.config, attempt.store
+    bins = bins_for(profile, config)
+    observers = dict(gate_observers(profile, bins, config))
+    if profile.spread:
+        observers[_FITTING_ROWS] = partial(_fitting_rows, config, profile.pilot_rate)
+    with naming_rows(table.describe_row):
+        candidates, observed = start_draw(
+            table, context, observers, artifacts.load_followed(attempt)
+        )
+    reference = observed_reference(table, profile, bins, config, observed)
+    files: list[ArtifactRef] = []
+    if not profile.spread:
+        return candidates, reference, {}, files
+
+    refitted = profile.refitted(table.schema, observed[_FITTING_ROWS], config)
+    better = store.put(artifacts.PROFILE, refitted)
+    if resolves(bins, reference.summary):
+        encoding = with_found_values(profile.encoding, refitted.encoding)
+        return candidates, replace(reference, encoding=encoding), {}, [*files, better]
+    log.info("The first pilot missed much of this sorted table, so the table is read once more")
+    (store.folder / SURVIVORS).remove()
+    context = artifacts.draw_context(attempt, refitted)
+    candidates, reference, _, files = _read_whole(attempt, table, context)
+    return (
+        candidates,
+        reference,
+        {"full_reads": 2},
+        [*files, better, store.put(artifacts.GRID, context.grid)],
+    )
+
+
+def _read_changes(attempt: StageAttempt, table: SnapshotTable, context: DrawContext) -> _Read:
+    profile, config = context.profile, context.config
+    published = incremental.load_published(attempt, table)
+    intact = published.intact if published else []
+    bins = published.state.bins if published and intact else bins_for(profile, config)
+    read = pieces_to_read(table, intact)
+    log.info("Reading %s of the %s rows", f"{row_count(read):,}", f"{profile.rows:,}")
+    with naming_rows(read.describe_row):
+        state, design, _ = refresh(table, published, bins, context, {})
+    summary = reduce(add, (batch.summary for batch in state.batches))
+    reference = reference_of(table, profile, state.pilot.rows.for_gate(config), bins, summary)
+    files = [attempt.store.put(artifacts.STATE, state)]
+    return (
+        Candidates(design, sample=state.sampled),
+        reference,
+        {"rows_read": row_count(read)},
+        files,
+    )
+
+
+def _fitting_rows(config: SamplingConfig, rate: float, chunk: Chunk, _: Features) -> list[pa.Table]:
+    return [fitting_rows(chunk, config, rate)]

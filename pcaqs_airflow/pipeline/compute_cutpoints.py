@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def compute_cutpoints(job: Job) -> dict[str, Any]:
+    """The result has `rank_error` if the pilot is a uniform sample of the whole table."""
     attempt = job.begin("compute_cutpoints")
     profile = load_profile(attempt)
     grid = choose_grid(profile, job.settings)
@@ -27,6 +28,8 @@ def compute_cutpoints(job: Job) -> dict[str, Any]:
     facts = {
         "bins": grid.shape,
         "variance_explained": round(float(explained), 4),
-        "rank_error": round(rank_error(len(profile.pilot.features), profile.rows), 5),
+        "rank_error": None
+        if profile.spread
+        else round(rank_error(len(profile.pilot.features), profile.rows), 5),
     }
     return attempt.finish(facts, [attempt.store.put(GRID, grid)])

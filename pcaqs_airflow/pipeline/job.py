@@ -110,7 +110,7 @@ class Job:
         The run whose sample the destination holds comes first, unless each run replaces only its
         own partitions. A run that is published already and is being repeated finds itself here.
         """
-        marker = self.published_marker() if self.settings.replace == "table" else None
+        marker = self.published_marker() if self.settings.replace != "partitions" else None
         return published_runs(self.run.workdir, self.run.job, start=marker.run if marker else None)
 
     def begin(self, stage: str) -> StageAttempt:

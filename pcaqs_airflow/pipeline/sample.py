@@ -1,75 +1,103 @@
-"""Stage 4: select the rows, and stage them in the run's folder."""
+"""Stage 4: finish the selection, and stage the rows in the run's folder."""
 
 from __future__ import annotations
 
 import json
 import logging
-import uuid
-from datetime import UTC, datetime
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-import pyarrow as pa
+import numpy as np
 
 from pcaqs_airflow.core.allocation import Counts
-from pcaqs_airflow.io.sink import PublicationMarker
+from pcaqs_airflow.io.scratch import ScratchTable
+from pcaqs_airflow.io.table import Chunk, Table
 from pcaqs_airflow.pipeline import artifacts
-from pcaqs_airflow.pipeline.guards import check_fits_one_file
-from pcaqs_airflow.pipeline.job import Job
-from pcaqs_airflow.runs.files import PARTS, SCHEMA
-from pcaqs_airflow.runs.staging import write_part
+from pcaqs_airflow.pipeline.destination import begin_staging, check_destination
+from pcaqs_airflow.pipeline.job import Job, StageAttempt
+from pcaqs_airflow.sampling.checks import sample_schema
 from pcaqs_airflow.sampling.classes import Classes
-from pcaqs_airflow.sampling.draw import draw, keep_rows
-from pcaqs_airflow.sampling.roles import check_usable
-from pcaqs_airflow.sampling.stratify import Strata
+from pcaqs_airflow.sampling.context import SURVIVORS, DrawContext
+from pcaqs_airflow.sampling.draw import Candidates, finish_draw, start_draw
+from pcaqs_airflow.sampling.output import Publishable, notes_on_empty_classes
+from pcaqs_airflow.sampling.profile import TableProfile
 from pcaqs_airflow.storage.artifacts import ArtifactRef, ArtifactStore
 
 log = logging.getLogger(__name__)
 
 
 def sample(job: Job) -> dict[str, Any]:
+    """The default selection finishes on the survivors, and does not read the source."""
     attempt = job.begin("sample")
     settings, store = job.settings, attempt.store
     job.run.drop_manifest("validate")
-    (store.folder / PARTS).remove()
+    table = artifacts.load_source(attempt)
+    candidates = attempt.load("assign_strata", artifacts.CANDIDATES, Candidates)
+    design = candidates.design
+    if design.weight_column or settings.weighted:
+        design = replace(design, weight_column=settings.weight_column)
+    schema = sample_schema(table.schema, settings, bool(design.weight_column))
+    check_destination(job, schema, design.rows)
 
-    table, profile = artifacts.load_source(attempt), artifacts.load_profile(attempt)
-    check_usable(profile.encoding, settings)
-    schema = table.schema
-    if settings.weighted:
-        schema = schema.append(pa.field(settings.weight_column, pa.float64()))
-    marker = PublicationMarker(
-        uuid.uuid4().hex, job.run.name, (settings.as_of or datetime.now(UTC)).isoformat()
+    context = _context(attempt)
+    classes, staging = context.profile.classes, begin_staging(job, schema)
+    emit, sampled = staging.emit, np.zeros(len(classes.hashes), np.int64)
+    try:
+        drawn = _finish(attempt, table, candidates, context)
+        publishable = Publishable.of(
+            drawn, schema, settings, bool(design.weight_column), job.engine
+        )
+
+        def stage(chunk: Chunk) -> tuple[Any, Counts]:
+            return emit(chunk.index, publishable(chunk.data)), classes.tally(chunk.data)
+
+        def parts() -> Iterator[Any]:
+            for part, tally in job.engine.map(stage, drawn.shards(), "Staging"):
+                sampled[:] += tally
+                yield part
+
+        facts, files = staging.finish(parts(), design.rows)
+    finally:
+        (store.folder / SURVIVORS).remove()
+
+    log.info("Staged %s of %s rows", f"{design.rows:,}", f"{context.profile.rows:,}")
+    if classes.columns:
+        files.append(_write_classes(store, classes, sampled))
+        design = replace(design, notes=design.notes + notes_on_empty_classes(classes, sampled))
+    for note in design.notes:
+        log.warning(note)
+    if counts := design.refresh:
+        log.info("Rows kept: %d, added: %d, dropped: %d", counts.kept, counts.added, counts.dropped)
+        facts |= {
+            "rows_kept": counts.kept,
+            "rows_added": counts.added,
+            "rows_dropped": counts.dropped,
+        }
+    return attempt.finish(facts, [*files, store.put(artifacts.DESIGN, design)])
+
+
+def _context(attempt: StageAttempt) -> DrawContext:
+    """With the profile that the full read fitted, if the first one saw only a few chunks."""
+    if artifacts.PROFILE in (file.name for file in attempt.earlier["assign_strata"].files):
+        profile = attempt.load("assign_strata", artifacts.PROFILE, TableProfile)
+        return artifacts.draw_context(attempt, profile)
+    return artifacts.draw_context(
+        attempt, artifacts.load_profile(attempt), artifacts.load_grid(attempt)
     )
-    strata = attempt.load("assign_strata", artifacts.STRATA, Strata)
-    one_file = not settings.destination or job.sink.single_file
-
-    emit = keep_rows if one_file else partial(_write_own_part, store, schema, marker)
-    stores = job.run.store("assign_strata"), store
-    grid = artifacts.load_grid(attempt)
-    drawn = draw(table, profile, grid, strata, settings, job.engine, *stores, emit)
-    if one_file:
-        check_fits_one_file(job, drawn.design.rows, len(schema))
-        files = [write_part(store, f"{PARTS}/sample.parquet", schema, marker, drawn.parts)]
-    else:
-        files = [part for part in drawn.parts if part]
-
-    files.append(store.put_bytes(SCHEMA, schema.serialize().to_pybytes()))
-    files.append(store.put(artifacts.DESIGN, drawn.design))
-    if profile.classes and drawn.class_rows is not None:
-        files.append(_write_classes(store, profile.classes, drawn.class_rows))
-    log.info("Staged %s of %s rows", f"{drawn.design.rows:,}", f"{profile.rows:,}")
-    for note in drawn.design.notes:
-        log.warning("%s See %s", note, store.folder / artifacts.CLASSES)
-    facts = {"rows": drawn.design.rows, "sample_id": marker.sample_id, "as_of": marker.as_of}
-    return attempt.finish(facts, files)
 
 
-def _write_own_part(
-    store: ArtifactStore, schema: pa.Schema, marker: PublicationMarker, index: int, data: pa.Table
-) -> ArtifactRef | None:
-    name = f"{PARTS}/{index:06}.parquet"
-    return write_part(store, name, schema, marker, [data]) if len(data) else None
+def _finish(
+    attempt: StageAttempt, table: Table, candidates: Candidates, context: DrawContext
+) -> ScratchTable:
+    stored = attempt.job.run.store("assign_strata")
+    if (candidates.survivors or candidates.strata) and not (stored.folder / SURVIVORS).files():
+        log.info("The survivors were removed when the run ended, so the source is read again")
+        first = artifacts.draw_context(
+            attempt, artifacts.load_profile(attempt), artifacts.load_grid(attempt)
+        )
+        candidates, stored = start_draw(table, first, {})[0], attempt.store
+    return finish_draw(table, candidates, stored, context)
 
 
 def _write_classes(store: ArtifactStore, classes: Classes, kept: Counts) -> ArtifactRef:

@@ -1,1 +1,1 @@
-"""The method over whole tables, in three reads: profile, stratify, select."""
+"""Drawing a sample from a whole table. Each way to draw has a module; `draw` chooses one."""

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config import SamplingConfig
 from pcaqs_airflow.core.allocation import Counts, round_shares, shares_with_minimums
 from pcaqs_airflow.core.randomness import Hashes, stream
-from pcaqs_airflow.errors import SettingsError
+from pcaqs_airflow.errors import SettingsError, did_you_mean
 from pcaqs_airflow.io.encoding import plain
 from pcaqs_airflow.io.hashing import hash_rows
 from pcaqs_airflow.io.table import take_rows
+from pcaqs_airflow.sampling.working_columns import CLASS
 
 MOST_CLASSES = 100_000
 
@@ -28,7 +29,7 @@ _NO_SUCH_CLASS = (
 
 @dataclass(frozen=True)
 class Classes:
-    """Each class's hash, in increasing order, with its rows and its values as text."""
+    """Each class's hash, in increasing order, with its count and its values as text."""
 
     columns: tuple[str, ...]
     hashes: Hashes
@@ -36,7 +37,20 @@ class Classes:
     labels: list[str]
 
     @classmethod
+    def single(cls, count: int) -> Classes:
+        """Without `stratify_by`, the table is the only class."""
+        return cls((), np.zeros(1, np.uint64), np.array([count]), [""])
+
+    @classmethod
+    def none(cls, columns: tuple[str, ...]) -> Classes:
+        """The classes of no rows."""
+        return cls(columns, np.empty(0, np.uint64), np.empty(0, np.int64), [])
+
+    @classmethod
     def count(cls, data: pa.Table, columns: tuple[str, ...]) -> Classes:
+        """The classes of `data`."""
+        if not columns:
+            return cls.single(len(data))
         hashes, codes = _factorise(hash_rows(data, columns, 0))
         _check_count(columns, len(hashes))
         first_rows = np.searchsorted(np.maximum.accumulate(codes), np.arange(len(hashes)))
@@ -55,63 +69,80 @@ class Classes:
         labels = self.labels + other.labels
         return Classes(self.columns, hashes, counts, [labels[place] for place in first])
 
+    def with_counts(self, counts: NDArray) -> Classes:
+        """The same classes, counted in some other rows or entities."""
+        return replace(self, counts=counts.astype(np.int64))
+
     def index(self, data: pa.Table) -> Counts:
         """Each row's class."""
-        hashes, codes = _factorise(hash_rows(data, self.columns, 0))
+        if not self.columns:
+            return np.zeros(len(data), np.int64)
+        hashes, codes = _factorise(class_hashes(data, self.columns, len(data)))
         return np.searchsorted(self.hashes, hashes)[codes]
 
+    def tally(self, data: pa.Table) -> Counts:
+        """The rows of `data` in each class."""
+        return np.bincount(self.index(data), minlength=len(self.hashes))
 
-def class_quotas(classes: Classes | None, rows: int, settings: Settings) -> Counts:
-    """The rows to keep of each class. Without classes, the table is the only one."""
-    if classes is None:
-        return np.array([asked_size(rows, settings)])
+
+def class_hashes(data: pa.Table, columns: Sequence[str], rows: int) -> Hashes:
+    """The hash of each row's class."""
+    if not columns:
+        return np.zeros(rows, np.uint64)
+    return data[CLASS].to_numpy() if CLASS in data.schema.names else hash_rows(data, columns, 0)
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """For each class, how many to draw, and the probability that this gives each member."""
+
+    quotas: Counts
+    probabilities: NDArray[np.float64]
+
+
+Allocate = Callable[[Classes], Allocation]
+"""Decides the allocation from the count of the rows or entities that may be drawn."""
+
+
+def allocate(classes: Classes, config: SamplingConfig) -> Allocation:
+    """The allocation that the options ask for."""
+    shares = class_shares(classes, config)
+    quotas = round_shares(shares, stream(config.seed, "classes"))
+    # A class that is sure to get a row is weighted by the rows that it got, which is more exact.
+    # Any other must be weighted by its chance, or else the classes with no row would be lost.
+    return Allocation(quotas, np.where(shares >= 1, quotas, shares) / np.maximum(classes.counts, 1))
+
+
+def expected_size(classes: Classes, config: SamplingConfig) -> int:
+    """About how many rows the sample will have. Raise if the classes cannot give that size."""
+    if config.entity_columns:  # The entities are not counted yet.
+        return max(config.rows or round((config.rate or 0) * classes.counts.sum()), 1)
+    return round(class_shares(classes, config).sum())
+
+
+def class_shares(
+    classes: Classes, config: SamplingConfig, rounded: bool = True
+) -> NDArray[np.float64]:
+    """The expected rows of each class. If `rounded`, the size that a rate gives is whole."""
     counts = classes.counts
-    minimums = np.minimum(counts, settings.min_per_class or 0)
-    rng = stream(settings.seed, "classes")
-    if settings.class_rates:
-        return np.maximum(_quotas_by_rate(classes, settings, rng), minimums)
-    size = asked_size(rows, settings)
+    minimums = np.minimum(counts, config.min_per_class or 0)
+    if config.class_rates:
+        return np.maximum(_shares_by_rate(classes, config, rounded), minimums)
+    size = _asked_size(int(counts.sum()), config, rounded)
     if size < minimums.sum():
         raise SettingsError(
-            f"A sample of {size:,} rows cannot hold min_per_class={settings.min_per_class} for "
-            f"the {len(counts):,} classes of {', '.join(classes.columns)}. "
-            f"Ask for at least {minimums.sum():,} rows, or lower min_per_class."
+            f"A sample of {int(size):,} {config.unit} cannot hold "
+            f"min_per_class={config.min_per_class} "
+            f"for the {len(counts):,} classes of {', '.join(classes.columns)}. "
+            f"Ask for at least {minimums.sum():,} {config.unit}, or lower min_per_class."
         )
-    return round_shares(shares_with_minimums(counts, size, minimums), rng)
+    shares, held = np.zeros(len(counts)), counts > 0
+    shares[held] = shares_with_minimums(counts[held], size, minimums[held])
+    return shares
 
 
-def asked_size(available: int, settings: Settings, unit: str = "rows") -> int:
-    settings.require_size()
-    if settings.rate:
-        return max(round(settings.rate * available), 1)
-    assert settings.rows
-    if settings.rows > available:
-        raise SettingsError(
-            f"rows={settings.rows:,} is more than the source's {available:,} {unit}. "
-            "Ask for fewer, or give a rate."
-        )
-    return settings.rows
-
-
-def _quotas_by_rate(classes: Classes, settings: Settings, rng: np.random.Generator) -> Counts:
-    counts = classes.counts
-    quotas, others = np.zeros_like(counts), np.ones(len(counts), bool)
-    for index, rate in _named_rates(classes, settings.class_rates or {}).items():
-        quotas[index] = max(round(rate * counts[index]), rate > 0)
-        others[index] = False
-    if others.any():
-        if settings.rate is None:
-            raise SettingsError(
-                f"class_rates leaves out {others.sum():,} classes. Give rate, for those."
-            )
-        rows = int(counts[others].sum())
-        quotas[others] = round_shares(counts[others] * (asked_size(rows, settings) / rows), rng)
-    if not quotas.any() and not settings.min_per_class:
-        raise SettingsError("class_rates keeps no row. Give some class a rate above 0.")
-    return quotas
-
-
-def _named_rates(classes: Classes, rates: Mapping[str, float]) -> dict[int, float]:
+def named_rates(classes: Classes, rates: Mapping[str, float]) -> dict[int, float]:
+    """The rate of each class that `class_rates` names, by the class's index."""
     named = {}
     for name, rate in rates.items():
         matches = [index for index, label in enumerate(classes.labels) if label == name]
@@ -119,16 +150,53 @@ def _named_rates(classes: Classes, rates: Mapping[str, float]) -> dict[int, floa
             spelled = _respelled(name)
             matches = [i for i, label in enumerate(classes.labels) if _respelled(label) == spelled]
         if len(matches) != 1:
-            close = difflib.get_close_matches(name, classes.labels, n=1)
             found = "several classes" if matches else "no class"
-            remedy = "Recode them." if matches else _NO_SUCH_CLASS
-            hint = f" Did you mean {close[0]!r}?" if close and not matches else ""
+            remedy = (
+                "Recode them."
+                if matches
+                else f"{_NO_SUCH_CLASS} {did_you_mean(name, classes.labels)}"
+            )
             raise SettingsError(
                 f"class_rates names {name!r}, which matches {found} of "
-                f"{', '.join(classes.columns)}. {remedy}{hint}"
+                f"{', '.join(classes.columns)}. {remedy.strip()}"
             )
         named[matches[0]] = rate
     return named
+
+
+def _asked_size(available: int, config: SamplingConfig, rounded: bool) -> float:
+    config.require_size()
+    if config.rate:
+        return _size_at(config.rate, available, rounded)
+    assert config.rows
+    if config.rows > available:
+        raise SettingsError(
+            f"rows={config.rows:,} is more than the source's {available:,} {config.unit}. "
+            "Ask for fewer, or give a rate."
+        )
+    return config.rows
+
+
+def _size_at(rate: float, available: int, rounded: bool) -> float:
+    size = rate * available
+    return max(round(size) if rounded else size, size > 0)
+
+
+def _shares_by_rate(classes: Classes, config: SamplingConfig, rounded: bool) -> NDArray[np.float64]:
+    counts = classes.counts
+    shares, others = np.zeros(len(counts)), counts > 0
+    for index, rate in named_rates(classes, config.class_rates or {}).items():
+        shares[index], others[index] = _size_at(rate, int(counts[index]), rounded), False
+    if others.any():
+        if config.rate is None:
+            raise SettingsError(
+                f"class_rates leaves out {others.sum():,} classes. Give rate, for those."
+            )
+        rows = int(counts[others].sum())
+        shares[others] = counts[others] * (_size_at(config.rate, rows, rounded) / rows)
+    if not shares.any() and not config.min_per_class:
+        raise SettingsError("class_rates keeps no row. Give some class a rate above 0.")
+    return shares
 
 
 def _respelled(label: str) -> list[str]:

@@ -1,28 +1,29 @@
-"""The grid for a job's settings, cut on the pilot."""
+"""The grid for a job's options, cut on the pilot."""
 
 from __future__ import annotations
 
-from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config import SamplingConfig
 from pcaqs_airflow.core import grid_shape
 from pcaqs_airflow.core.randomness import stream
 from pcaqs_airflow.core.strata import Grid, quantile_grid
-from pcaqs_airflow.sampling.classes import class_quotas
+from pcaqs_airflow.sampling.classes import expected_size
 from pcaqs_airflow.sampling.profile import TableProfile
 
 _MOST_AUTOMATIC_CELLS = 1024
 
 
-def choose_grid(profile: TableProfile, settings: Settings) -> Grid:
-    size = int(class_quotas(profile.classes, profile.rows, settings).sum())
-    cells = size / _rows_per_stratum(settings)
-    if profile.classes and settings.selection == "random":
+def choose_grid(profile: TableProfile, config: SamplingConfig, size: int | None = None) -> Grid:
+    """Choose the components and their bins, and cut at the pilot's quantiles."""
+    size = size or expected_size(profile.classes, config)
+    cells = size / _rows_per_stratum(config)
+    if config.selection == "random":
         cells /= len(profile.classes.counts)
-    shape = _shape(profile, settings, size, min(cells, _MOST_AUTOMATIC_CELLS))
+    shape = _shape(profile, config, size, min(cells, _MOST_AUTOMATIC_CELLS))
     return quantile_grid(
         profile.pilot_scores(len(shape)),
         shape,
-        isolate_ties=not (settings.bins or settings.preset),
-        neighbours=settings.smoothing or 0,
+        isolate_ties=not (config.bins or config.preset),
+        neighbours=config.smoothing or 0,
     )
 
 
@@ -33,18 +34,18 @@ def settings_that_fit_ceil(size: int) -> str:
     return f"components={components}, bins={max(int(cells ** (1 / components)), 1)}"
 
 
-def _rows_per_stratum(settings: Settings) -> int:
+def _rows_per_stratum(config: SamplingConfig) -> int:
     """How many sampled rows an automatic stratum should have."""
-    if settings.keyed:
+    if config.keyed:
         # When a refit moves the strata, about 0.6 / sqrt(this) of the keys change.
         return 128
-    return 8 if settings.selection == "random" and settings.allocation == "exact" else 32
+    return 8 if config.selection == "random" and config.allocation == "exact" else 32
 
 
-def _shape(profile: TableProfile, settings: Settings, size: int, cells: float) -> list[int]:
-    components, rule, bins = profile.components, settings.components, settings.bins
-    if settings.preset:
-        preset = grid_shape.PRESETS[settings.preset]
+def _shape(profile: TableProfile, config: SamplingConfig, size: int, cells: float) -> list[int]:
+    components, rule, bins = profile.components, config.components, config.bins
+    if config.preset:
+        preset = grid_shape.PRESETS[config.preset]
         count, bins = grid_shape.count_for_preset(components, preset), preset.bins
     elif rule is None and bins is None:
         return grid_shape.automatic_shape(components.variances, cells)
@@ -60,7 +61,7 @@ def _shape(profile: TableProfile, settings: Settings, size: int, cells: float) -
         count = grid_shape.count_capped(components)
     else:
         pilot = profile.encoding.guides_of(profile.pilot.features).numbers
-        rng = stream(settings.seed, "cross-validation")
+        rng = stream(config.seed, "cross-validation")
         count = grid_shape.count_by_cross_validation(
             components, pilot, size / profile.rows, bins, cells, rng
         )

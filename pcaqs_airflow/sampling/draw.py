@@ -1,116 +1,151 @@
-"""From strata to the sample's rows, for rows and for entities; and the whole method at once."""
+"""A whole draw, in the two steps that the stages take, for rows and for entities."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Generic
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from pcaqs_airflow.config import Settings
-from pcaqs_airflow.core.allocation import Counts
+from pcaqs_airflow.config import SamplingConfig
 from pcaqs_airflow.core.design import Design
-from pcaqs_airflow.core.strata import Grid
-from pcaqs_airflow.engines import Engine
-from pcaqs_airflow.io.hashing import hash_rows
-from pcaqs_airflow.io.scratch import ScratchTable
-from pcaqs_airflow.io.table import Chunk, Table, row_count, take_rows
-from pcaqs_airflow.sampling import entities
-from pcaqs_airflow.sampling.classes import asked_size
-from pcaqs_airflow.sampling.cutpoints import choose_grid
-from pcaqs_airflow.sampling.profile import TableProfile, profile_table
-from pcaqs_airflow.sampling.quotas import set_quotas
-from pcaqs_airflow.sampling.select import Emit, Result, Selection
-from pcaqs_airflow.sampling.stratify import Strata, stratify_table
+from pcaqs_airflow.core.randomness import Hashes
+from pcaqs_airflow.core.strata import distinct_cells
+from pcaqs_airflow.errors import SourceError
+from pcaqs_airflow.io.scratch import ScratchFile, ScratchTable
+from pcaqs_airflow.io.table import Table, row_count
+from pcaqs_airflow.sampling.balanced import Survivors
+from pcaqs_airflow.sampling.classes import allocate
+from pcaqs_airflow.sampling.context import DrawContext
+from pcaqs_airflow.sampling.cutpoints import settings_that_fit_ceil
+from pcaqs_airflow.sampling.entities import Chosen, entity_context, entity_facts, rows_of_entities
+from pcaqs_airflow.sampling.entity_table import tabulate_entities
+from pcaqs_airflow.sampling.follow import Followed
+from pcaqs_airflow.sampling.full_read import Observers
+from pcaqs_airflow.sampling.pilot import PILOT, PilotRows, pilot_seen
+from pcaqs_airflow.sampling.quotas import Quotas, set_quotas
+from pcaqs_airflow.sampling.stratified import Strata
+from pcaqs_airflow.sampling.units import draw_units, finish_units, start_units
 from pcaqs_airflow.storage.artifacts import ArtifactStore
 
 
 @dataclass(frozen=True)
-class Draw(Generic[Result]):
-    """`parts` is lazy, and reads the source. `class_rows` is None with `group_by`."""
+class Candidates:
+    """What the full read leaves for the next stage. Each way to draw sets one optional field.
+
+    Attributes:
+        design: What the sample will be.
+        sample: The finished sample of an incremental run.
+    """
 
     design: Design
-    parts: Iterator[Result]
-    class_rows: Counts | None = None
+    survivors: Survivors | None = None
+    strata: Strata | None = None
+    entities: Chosen | None = None
+    sample: list[ScratchFile] | None = None
 
 
-def keep_rows(index: int, data: pa.Table) -> pa.Table:
-    """The `Emit` that hands the rows to the caller."""
-    return data
+def start_draw(
+    table: Table, context: DrawContext, observers: Observers, followed: Followed | None = None
+) -> tuple[Candidates, dict[str, Any]]:
+    """Make the full read. Also return what the observers saw, among which may be the PILOT."""
+    config, profile = context.config, context.profile
+    if config.entity_columns:
+        return _start_entities(table, context, observers, followed)
+    quotas = set_quotas(table, context, lambda _: allocate(profile.classes, config))
+    started, observed = start_units(table, context, quotas, observers)
+    size = int(quotas.groups.quotas.sum())
+    design = new_design(config, int(started.groups.quotas.sum()), size / profile.rows, quotas.notes)
+    if config.allocation == "ceil":
+        design = replace(design, fitting_settings=settings_that_fit_ceil(size))
+    if config.weighted and PILOT in observed:
+        pilot = pilot_seen(observed)
+        if isinstance(started, Strata) and config.allocation == "ceil":
+            chances = _stratum_probabilities(started, pilot, context)
+        else:
+            chances = _probabilities(quotas, context, pilot.classes, pilot.positions)
+        design = replace(design, pilot_probabilities=chances)
+    (context.store.folder / f"{context.folder}/groups").remove()
+    if isinstance(started, Strata):
+        return Candidates(design, strata=started), observed
+    return Candidates(design, survivors=started), observed
 
 
-def draw(
-    table: Table,
-    profile: TableProfile,
-    grid: Grid,
-    strata: Strata,
-    settings: Settings,
-    engine: Engine,
-    strata_store: ArtifactStore,
-    scratch: ArtifactStore,
-    emit: Emit[Result],
-) -> Draw[Result]:
-    if strata.entities:
-        everyone = ScratchTable.pooling(strata_store, strata.entities)
-        return _draw_entities(table, everyone, settings, engine, scratch, emit)
-    quotas = set_quotas(profile, grid, strata, settings)
-    selection = Selection[Result](profile, strata, quotas, settings, engine, strata_store, scratch)
-    return Draw(quotas.design, selection.run(table, emit), quotas.classes)
+def finish_draw(
+    table: Table, candidates: Candidates, stored: ArtifactStore, context: DrawContext
+) -> ScratchTable:
+    """The sample, with its working columns. `stored` holds the files of `candidates`."""
+    if candidates.entities:
+        return rows_of_entities(table, candidates.entities, context)
+    if started := candidates.survivors or candidates.strata:
+        return finish_units(table, started, stored, context)
+    return ScratchTable(stored, candidates.sample or [], context.profile.chunk_rows)
 
 
-def draw_surveyed(
-    table: Table, profile: TableProfile, settings: Settings, engine: Engine, scratch: ArtifactStore
-) -> Draw[pa.Table]:
-    """Every step after the profile, with no gate and nothing kept."""
-    grid = choose_grid(profile, settings)
-    strata = stratify_table(table, profile, grid, settings, engine, scratch).strata
-    return draw(table, profile, grid, strata, settings, engine, scratch, scratch, keep_rows)
-
-
-def _draw_entities(
-    table: Table,
-    everyone: Table,
-    settings: Settings,
-    engine: Engine,
-    scratch: ArtifactStore,
-    emit: Emit[Result],
-) -> Draw[Result]:
-    total = row_count(everyone)
-    size = asked_size(total, settings, "entities")
-    as_rows = Settings(
-        rows=size,
-        key=(entities.HASH,),
-        seed=settings.seed,
-        selection=settings.selection,
-        components=settings.components,
-        bins=settings.bins,
-        preset=settings.preset,
-        smoothing=settings.smoothing,
-    )
-    store = ArtifactStore(scratch.folder / "entity-draw")
-    hashes, rows = [], 0
-    try:
-        profile = profile_table(everyone, as_rows, engine)
-        for part in draw_surveyed(everyone, profile, as_rows, engine, store).parts:
-            hashes.append(part[entities.HASH].to_numpy().copy())
-            rows += int(pc.sum(part[entities.ROWS], min_count=0).as_py())
-    finally:
-        store.folder.remove()
-    chosen, group_by, seed = np.sort(np.concatenate(hashes)), settings.group_by, settings.seed
-
-    def select(chunk: Chunk) -> Result:
-        owners = hash_rows(chunk.data, group_by, seed)
-        kept = np.flatnonzero(chosen.take(np.searchsorted(chosen, owners), mode="clip") == owners)
-        return emit(chunk.index, take_rows(chunk.data, kept))
-
-    design = Design(
+def new_design(
+    config: SamplingConfig, rows: int, rate: float, notes: tuple[str, ...] = ()
+) -> Design:
+    """The design of a sample of `rows` rows. `rate` serves if the options give none."""
+    return Design(
         rows,
-        settings.rate or size / total,
-        entities=size,
-        source_entities=total,
-        largest_entities=entities.largest_sizes(everyone, engine),
+        config.rate or rate,
+        weight_column=config.weight_column if config.weighted else None,
+        notes=notes,
+        split_column=config.split_column if config.splits else None,
+        splits=dict(config.splits) if config.splits else None,
     )
-    return Draw(design, engine.map(select, table.shards(), "Sampling"))
+
+
+def _start_entities(
+    table: Table, context: DrawContext, observers: Observers, followed: Followed | None
+) -> tuple[Candidates, dict[str, Any]]:
+    config, quotas = context.config, None
+    entities, observed = tabulate_entities(table, context, observers)
+    if followed:
+        chosen = followed.chosen
+    else:
+        inner = entity_context(entities, context)
+        quotas = set_quotas(entities, inner, partial(allocate, config=config))
+        chosen = Chosen.of(draw_units(entities, inner, quotas)[0], context.engine)
+    in_pilot = pilot_seen(observed).entities if PILOT in observed else np.empty(0, np.uint64)
+    facts, total = entity_facts(entities, chosen, in_pilot, context), row_count(entities)
+    if not facts.chosen:
+        raise SourceError(
+            f"No row has a {', '.join(config.entity_columns)} that is in the followed sample. "
+            "Check that follow_on names the columns that join the two tables."
+        )
+    design = replace(
+        new_design(config, facts.chosen_rows, facts.chosen / total, quotas.notes if quotas else ()),
+        entities=facts.chosen,
+        source_entities=total,
+        largest_entities=facts.largest,
+    )
+    if quotas and config.weighted:
+        chances = _probabilities(quotas, context, facts.pilot_classes, facts.pilot_positions)
+        design = replace(design, pilot_probabilities=chances)
+    elif followed and followed.weighted:
+        # Only the sampled entities' chances are known. This one gives the same variance on average.
+        chances = np.full(len(in_pilot), chosen.weights.sum() / np.square(chosen.weights).sum())
+        design = replace(design, weight_column=config.weight_column, pilot_probabilities=chances)
+    (context.store.folder / context.folder).remove()
+    return Candidates(design, entities=chosen), observed
+
+
+def _probabilities(
+    quotas: Quotas, context: DrawContext, classes: Hashes, positions: NDArray[np.int64]
+) -> NDArray[np.float64]:
+    by_class = quotas.allocation.probabilities[
+        np.searchsorted(context.profile.classes.hashes, classes)
+    ]
+    return by_class * quotas.relative_at(positions)
+
+
+def _stratum_probabilities(
+    strata: Strata, pilot: PilotRows, context: DrawContext
+) -> NDArray[np.float64]:
+    profile, grid = context.profile, context.grid
+    numbers = profile.encoding.guides_of(pilot.features).numbers
+    cells, index = distinct_cells(grid.bins(profile.components.scores(numbers, len(grid.cuts))))
+    return strata.probabilities_of(cells)[index]

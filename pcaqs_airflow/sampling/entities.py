@@ -1,175 +1,119 @@
-"""The entities of `group_by`, as a table of their own that can be sampled like any other."""
+"""Sampling whole entities: choose among the table of entities, then take their rows."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from pcaqs_airflow.config import Settings
 from pcaqs_airflow.core.allocation import Counts
-from pcaqs_airflow.core.design import Pilot
-from pcaqs_airflow.core.features import Features
-from pcaqs_airflow.core.jit import kernel
-from pcaqs_airflow.core.randomness import Hashes, stream, uniforms
+from pcaqs_airflow.core.randomness import Hashes
 from pcaqs_airflow.engines import Engine
-from pcaqs_airflow.io.hashing import hash_rows
-from pcaqs_airflow.io.scratch import Piece, put_piece
-from pcaqs_airflow.io.table import Chunk, Table, chunk_rows, even_sizes, regroup
-from pcaqs_airflow.sampling.profile import TableProfile, pilot_hashes
-from pcaqs_airflow.storage.artifacts import ArtifactStore
-from pcaqs_airflow.storage.spill import SpillFile, bucket_count, read_bucket, write_spill
+from pcaqs_airflow.io.hashing import hash_rows, look_up
+from pcaqs_airflow.io.scratch import ScratchFile, ScratchTable, write_scratch
+from pcaqs_airflow.io.table import Chunk, Table, row_count
+from pcaqs_airflow.sampling.classes import class_hashes, expected_size
+from pcaqs_airflow.sampling.context import DrawContext
+from pcaqs_airflow.sampling.cutpoints import choose_grid
+from pcaqs_airflow.sampling.entity_table import ROWS
+from pcaqs_airflow.sampling.profile import profile_table
+from pcaqs_airflow.sampling.splits import fixed_splits
+from pcaqs_airflow.sampling.working_columns import ENTITY, SPLIT, WEIGHT, keep_rows, with_columns
 
-HASH, ROWS = "hash", "rows"
-
-_MOST_NUMBERS = _MOST_INDICATORS = 32
 _LARGEST_ENTITIES = 1024
-_CLIP = 8.0
-_SCALE = 127 / _CLIP  # Spilled means are bytes: 1/16 of a standard deviation is fine enough.
 
 
 @dataclass(frozen=True)
-class PilotPart:
-    features: Features
+class Chosen:
+    """The sorted hashes of the sampled entities, and the weight of each."""
+
     hashes: Hashes
     weights: NDArray[np.float64]
 
+    @classmethod
+    def of(cls, drawn: ScratchTable, engine: Engine) -> Chosen:
+        """From the rows that were drawn from a table of entities."""
+        parts = engine.map(lambda chunk: chunk.data, drawn.shards([ENTITY, WEIGHT]), "Listing")
+        nobody = pa.table({ENTITY: np.empty(0, np.uint64), WEIGHT: np.empty(0)})
+        data = pa.concat_tables([nobody, *parts]).sort_by(ENTITY)
+        return cls(data[ENTITY].to_numpy(), data[WEIGHT].to_numpy())
+
 
 @dataclass(frozen=True)
-class Aggregator:
-    """Turns rows into each entity's size and its totals of a bounded number of features.
+class EntityFacts:
+    """What the gate must know of the entities.
 
     Attributes:
-        null_columns: The guiding number columns whose missing values are counted.
-        cells: The (guiding category column, code) pairs that are counted.
+        chosen, chosen_rows: How many of the chosen entities the table has, and their rows.
+        largest: The rows of each of the largest entities, which a pilot may miss.
+        pilot_positions, pilot_classes: For each row of the pilot, its entity's place and class.
     """
 
-    profile: TableProfile
-    settings: Settings
-    null_columns: list[int]
-    cells: list[tuple[int, int]]
-
-    @classmethod
-    def fit(cls, profile: TableProfile, settings: Settings) -> Aggregator:
-        pilot = profile.encoding.guides_of(profile.pilot.features)
-        missing = np.isnan(pilot.numbers).sum(axis=1)
-        counts = {(-1, column): count for column, count in enumerate(missing)}
-        for column, codes in enumerate(pilot.codes):
-            counts |= {(column, code): count for code, count in enumerate(np.bincount(codes))}
-        mixed = [cell for cell, count in counts.items() if 0 < count < len(pilot)]
-        mixed.sort(key=lambda cell: abs(counts[cell] - len(pilot) / 2))
-        chosen = mixed[:_MOST_INDICATORS]
-        nulls = [column for kind, column in chosen if kind < 0]
-        return cls(profile, settings, nulls, [cell for cell in chosen if cell[0] >= 0])
-
-    def spill(self, chunk: Chunk, features: Features, store: ArtifactStore) -> SpillFile:
-        """Spill the chunk's share of each entity."""
-        hashes = hash_rows(chunk.data, self.settings.group_by, self.settings.seed)
-        distinct, index, counts = _factorise(hashes)
-        values = self._values(self.profile.encoding.guides_of(features))
-        means = np.zeros((len(values), len(distinct)), np.float32)
-        _add_clipped(values, index, (_SCALE / counts).astype(np.float32), means)
-        records = np.empty(len(distinct), _record(len(values)))
-        records[HASH], records[ROWS] = distinct, counts
-        records["means"] = np.rint(means).astype(np.int8).T
-        buckets = bucket_count(self.profile.rows, 2 * records.itemsize)
-        return write_spill(store, f"entities/spill/{chunk.index:06}.bin", records, buckets)
-
-    def table(self, files: list[SpillFile], engine: Engine, store: ArtifactStore) -> list[Piece]:
-        """Merge the spilled shares into one row an entity."""
-        nobody = self.profile.encoding.guides_of(self.profile.pilot.features.take(np.empty(0, int)))
-        record = _record(len(self._values(nobody)))
-
-        def merge(bucket: int) -> list[Piece]:
-            records = np.concatenate(list(read_bucket(store, files, bucket, record)))
-            if not len(records):
-                return []
-            distinct, index, _ = _factorise(records[HASH])
-            totals = np.zeros((len(distinct), record["means"].shape[0]), np.float32)
-            _add_shares(records["means"], records[ROWS], index, totals)
-            columns = {f"total_{j}": column for j, column in enumerate(totals.T.copy())}
-            data = pa.table({HASH: distinct, ROWS: np.bincount(index, records[ROWS]), **columns})
-            parts = regroup([data], even_sizes(len(data), chunk_rows(data.schema)))
-            return [put_piece(store, f"entities/{bucket}-{j}", p) for j, p in enumerate(parts)]
-
-        buckets = [[bucket] for bucket in range(len(files[0].checksums))]
-        pieces = [piece for some in engine.map(merge, buckets, "Grouping") for piece in some]
-        (store.folder / "entities/spill").remove()
-        return pieces
-
-    def _values(self, guides: Features) -> NDArray[np.float32]:
-        numbers = guides.numbers
-        if len(numbers) > _MOST_NUMBERS:
-            components = self.profile.components
-            scores = components.scores(numbers, _MOST_NUMBERS)
-            numbers = (scores / np.sqrt(components.variances[: len(scores), None])).astype("f4")
-        flags = [np.isnan(guides.numbers[column]) for column in self.null_columns]
-        flags += [guides.codes[column] == code for column, code in self.cells]
-        return np.vstack([numbers, np.float32(_CLIP) * np.array(flags)]) if flags else numbers
+    chosen: int
+    chosen_rows: int
+    largest: Counts
+    pilot_positions: Counts
+    pilot_classes: Hashes
 
 
-def pilot_part(
-    profile: TableProfile, settings: Settings, chunks: int, chunk: Chunk, features: Features
-) -> PilotPart:
-    """The chunk's share of a pilot of whole entities, which the gate's limits need."""
-    hashes = pilot_hashes(chunk.data, settings.group_by, settings.seed)
-    rows = np.flatnonzero(uniforms(hashes) <= profile.pilot_entity_rate)
-    _, index, sizes = _factorise(hashes[rows])
-    most = len(profile.pilot.features) / chunks  # So that one giant entity cannot flood it.
-    chances = np.minimum(profile.pilot_rate / profile.pilot_entity_rate, most / sizes[index])
-    kept = stream(settings.seed, "entity pilot", chunk.index).random(len(rows)) < chances
-    rows = rows[kept]
-    return PilotPart(features.take(rows), hashes[rows], 1 / np.minimum(chances[kept], 1))
-
-
-def entity_pilot(parts: Sequence[PilotPart]) -> Pilot:
-    _, entities = np.unique(np.concatenate([part.hashes for part in parts]), return_inverse=True)
-    weights = np.concatenate([part.weights for part in parts])
-    return Pilot(Features.concatenate([part.features for part in parts]), entities, weights)
-
-
-def largest_sizes(entities: Table, engine: Engine) -> Counts:
-    """The rows of each of the largest entities, which a pilot may miss."""
-
-    def largest(sizes: NDArray) -> Counts:
-        return np.sort(sizes)[-_LARGEST_ENTITIES:].astype(np.int64)
-
-    parts = engine.map(
-        lambda chunk: largest(chunk.data[ROWS].to_numpy()), entities.shards([ROWS]), "Sizing"
+def entity_context(entities: ScratchTable, context: DrawContext) -> DrawContext:
+    """The context in which the table of entities is sampled. Its classes count entities."""
+    config = replace(context.config, group_by=(), key=(ENTITY,), guide_by=())
+    unclassed = replace(
+        config, stratify_by=(), min_per_class=None, class_rates=None, rate=1, rows=None
     )
-    return reduce(lambda first, second: largest(np.r_[first, second]), parts)
+    classes, engine = context.profile.classes, context.engine
+    counts = np.array([row_count(entities)])
+    if classes.columns:
+        counts = np.asarray(
+            sum(engine.map(lambda c: classes.tally(c.data), entities.shards(), "Counting"))
+        )
+    profile = replace(
+        profile_table(entities, unclassed, engine), classes=classes.with_counts(counts)
+    )
+    size = expected_size(profile.classes, context.config)
+    inner = replace(context.within("entity-draw"), profile=profile, config=config)
+    return replace(inner, grid=choose_grid(profile, config, size))
 
 
-def _record(width: int) -> np.dtype:
-    return np.dtype([(HASH, np.uint64), (ROWS, np.uint32), ("means", np.int8, (width,))])
+def entity_facts(
+    entities: Table, chosen: Chosen, pilot: Hashes, context: DrawContext
+) -> EntityFacts:
+    """`pilot` has the entity of each of the pilot's rows."""
+    stratify_by, wanted = context.config.stratify_by, np.unique(pilot)
+
+    def survey(chunk: Chunk) -> tuple[NDArray, NDArray, tuple[NDArray, ...]]:
+        hashes, sizes = chunk.data[ENTITY].to_numpy(), chunk.data[ROWS].to_numpy()
+        rows = np.flatnonzero(look_up(wanted, hashes)[1])
+        classes = class_hashes(chunk.data, stratify_by, len(hashes))
+        found = hashes[rows], chunk.start + rows, classes[rows]
+        return sizes[look_up(chosen.hashes, hashes)[1]], np.sort(sizes)[-_LARGEST_ENTITIES:], found
+
+    count = rows = 0
+    largest, parts = np.empty(0), []
+    for sizes, some_largest, found in context.engine.map(survey, entities.shards(), "Sizing"):
+        count, rows = count + len(sizes), rows + int(sizes.sum())
+        largest = np.sort(np.r_[largest, some_largest])[-_LARGEST_ENTITIES:]
+        parts.append(found)
+    hashes, positions, classes = map(np.concatenate, zip(*parts, strict=True))
+    places = np.searchsorted(
+        hashes, pilot
+    )  # The table of entities is in the order of their hashes.
+    return EntityFacts(count, rows, largest.astype(np.int64), positions[places], classes[places])
 
 
-def _factorise(hashes: Hashes) -> tuple[Hashes, Counts, Counts]:
-    return np.unique(hashes, return_inverse=True, return_counts=True)
+def rows_of_entities(table: Table, chosen: Chosen, context: DrawContext) -> ScratchTable:
+    """Read the table, and keep the rows of the chosen entities."""
+    config, store, folder = context.config, context.store, context.folder
 
+    def take(chunk: Chunk) -> ScratchFile:
+        places, found = look_up(chosen.hashes, hash_rows(chunk.data, config.entity_columns, 0))
+        rows = np.flatnonzero(found)
+        data = with_columns(keep_rows(chunk, rows), {WEIGHT: chosen.weights[places[rows]]})
+        if config.splits:
+            data = with_columns(data, {SPLIT: fixed_splits(replace(chunk, data=data), config)})
+        return write_scratch(store, f"{folder}/{chunk.index:06}", data)
 
-@kernel
-def _add_clipped(
-    values: NDArray[np.float32],
-    index: Counts,
-    weights: NDArray[np.float32],
-    out: NDArray[np.float32],
-) -> None:
-    for column in range(len(values)):
-        for row in range(len(index)):
-            value = values[column, row]
-            if value == value:
-                out[column, index[row]] += min(max(value, -_CLIP), _CLIP) * weights[index[row]]
-
-
-@kernel
-def _add_shares(
-    means: NDArray[np.int8], rows: NDArray[np.uint32], index: Counts, totals: NDArray[np.float32]
-) -> None:
-    for record in range(len(index)):
-        for column in range(means.shape[1]):
-            totals[index[record], column] += means[record, column] * np.float32(rows[record])
+    return context.table(context.engine.map(take, table.shards(), "Sampling"))

@@ -1,217 +1,161 @@
-"""The first read: moments, class counts and a uniform pilot, from which the PCA is fitted."""
+"""What a pilot shows of a table: its columns' roles, and its principal components."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial, reduce
-from operator import add
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config import SamplingConfig
 from pcaqs_airflow.config.sampling import MOST_COMPONENTS
-from pcaqs_airflow.core.allocation import Counts
-from pcaqs_airflow.core.codes import TEXT_END_BYTES
 from pcaqs_airflow.core.design import Pilot
-from pcaqs_airflow.core.features import LARGEST_NUMBER
-from pcaqs_airflow.core.moments import Moments
 from pcaqs_airflow.core.pca import Components, fit_components
-from pcaqs_airflow.core.randomness import Hashes, mix, stream, uniforms
+from pcaqs_airflow.core.randomness import Hashes, stream, uniforms
 from pcaqs_airflow.engines import Engine, single_threaded_blas
 from pcaqs_airflow.errors import SourceError
-from pcaqs_airflow.io.columns import MOST_COLUMNS, check_columns
-from pcaqs_airflow.io.encoding import (
-    Encoding,
-    is_text,
-    number_arrays,
-    number_places,
-    text_bytes,
-)
-from pcaqs_airflow.io.hashing import check_hashable, hash_rows
-from pcaqs_airflow.io.table import Chunk, Table, row_count, take_rows
+from pcaqs_airflow.io.encoding import Encoding, number_places
+from pcaqs_airflow.io.table import Chunk, Table, row_count
+from pcaqs_airflow.sampling.checks import check_schema
 from pcaqs_airflow.sampling.classes import Classes
 from pcaqs_airflow.sampling.keys import glance_at_keys
-from pcaqs_airflow.sampling.roles import profile_columns
+from pcaqs_airflow.sampling.pilot import (
+    PilotReader,
+    fitting_rows,
+    pilot_hashes,
+    pilot_size,
+    spread_shards,
+)
+from pcaqs_airflow.sampling.roles import choose_encoding, list_lengths
 
-_PILOT_ROWS = 65_536
-_LEAST_PILOT_ROWS = 4_096
-_PILOT_VALUES = 2**23
 _PILOT_ROWS_PER_ENTITY = 16
 
 
 @dataclass(frozen=True)
 class TableProfile:
-    """What the first read learned.
+    """What is known of a table before it is read in full.
 
     Attributes:
+        rows, classes: Of the whole source. The table that is read may be a part of it.
         encoding: Covers every column; `components` covers `encoding.guides().numbers`.
-        pilot_rate: The chance that each row had of entering the pilot.
+        spread: The pilot is from a few chunks, so it may miss parts of a sorted table.
+        pilot_rate: The share of all rows that makes a uniform pilot.
         pilot_entity_rate: With `group_by`, a share of the entities that is enough for a pilot.
+        chunk_rows: How many of its rows fit in a chunk.
     """
 
     rows: int
+    classes: Classes
     encoding: Encoding
     pilot: Pilot
     components: Components
+    spread: bool
     pilot_rate: float
-    classes: Classes | None = None
-    pilot_classes: Counts | None = None
-    pilot_entity_rate: float = 1.0
-
-    def pilot_scores(self, count: int) -> NDArray[np.float64]:
-        return self.components.scores(self.encoding.guides_of(self.pilot.features).numbers, count)
-
-
-def profile_table(table: Table, settings: Settings, engine: Engine) -> TableProfile:
-    rows, places = row_count(table), number_places(table.schema)
-    _check(table.schema, rows, len(places), settings)
-    width = max(len(places), len(table.schema))
-    pilot_rows = min(max(_PILOT_VALUES // width, _LEAST_PILOT_ROWS), _PILOT_ROWS)
-    reader = _Reader(settings, places, min(pilot_rows / rows, 1), pilot_rows)
-    found = reduce(add, engine.map(partial(_survey_chunk, reader), table.shards(), "Fitting"))
-
-    sampled = pa.concat_tables(found.pilot).combine_chunks()
-    encoding = profile_columns(table.schema, sampled, found.moments, found.nulls, settings)
-    features = encoding.encode(sampled)
-    profile = TableProfile(
-        rows,
-        encoding,
-        Pilot(features),
-        _fit(found.moments, encoding, encoding.guides_of(features).numbers),
-        reader.pilot_rate,
-    )
-    if found.classes:
-        index = np.searchsorted(found.classes.hashes, np.concatenate(found.pilot_class_hashes))
-        profile = replace(profile, classes=found.classes, pilot_classes=index)
-    if len(found.first_entities) == reader.pilot_entities:
-        rate = max(float(uniforms(found.first_entities)[-1]), reader.pilot_rate)
-        profile = replace(profile, pilot_entity_rate=rate)
-    return profile
-
-
-def pilot_hashes(data: pa.Table, names: tuple[str, ...], seed: int) -> Hashes:
-    """Hashes for entering a pilot, independent of those for entering the sample."""
-    return mix(hash_rows(data, names, seed))
-
-
-def _check(schema: pa.Schema, rows: int, numbers: int, settings: Settings) -> None:
-    if not rows:
-        cause = "No row of the source matches where" if settings.where else "The source has no rows"
-        raise SourceError(f"{cause}, so there is nothing to sample. Check that it was loaded.")
-    if numbers > MOST_COLUMNS:
-        raise SourceError(
-            f"With its fixed-size lists the source has {numbers:,} number columns, and the limit "
-            f"is {MOST_COLUMNS:,}. Choose fewer with columns or exclude."
-        )
-    for option, names in settings.needed_columns().items():
-        check_columns(option, names, schema.names)
-    check_hashable("stratify_by", settings.stratify_by, schema)
-    check_hashable("group_by", settings.group_by, schema)
-    check_hashable("key", settings.key if settings.keyed else (), schema)
-
-
-def _fit(moments: Moments, encoding: Encoding, pilot: NDArray[np.float32]) -> Components:
-    guiding = np.array([not column.unused for column in encoding.numbers], bool)
-    guides = encoding.guides().numbers
-    centres = np.array([column.centre for column in guides])
-    scales = np.array([column.scale for column in guides])
-    sds = moments.sds[guiding]
-    with np.errstate(over="ignore"):
-        means = (moments.means[guiding] / 2 - centres / 2) / scales * 2
-    factors = np.divide(scales, sds, out=np.zeros_like(sds), where=sds > 0)
-    correlations = moments.correlations()
-    with single_threaded_blas():
-        return fit_components(
-            None if correlations is None else correlations[np.ix_(guiding, guiding)],
-            pilot,
-            means.clip(-LARGEST_NUMBER, LARGEST_NUMBER),
-            factors,
-            MOST_COMPONENTS,
-        )
-
-
-@dataclass(frozen=True)
-class _Reader:
-    settings: Settings
-    places: list[tuple[str, int | None]]
-    pilot_rate: float
-    pilot_rows: int
+    pilot_entity_rate: float
+    chunk_rows: int
 
     @property
-    def pilot_entities(self) -> int:
-        return self.pilot_rows // _PILOT_ROWS_PER_ENTITY
+    def pilot_size(self) -> int:
+        """The rows that a pilot of this table should have."""
+        return pilot_size(len(self.encoding.columns))
+
+    def pilot_scores(self, count: int) -> NDArray[np.float64]:
+        """The pilot's scores on the first `count` components."""
+        return self.components.scores(self.encoding.guides_of(self.pilot.features).numbers, count)
+
+    def pilot_reader(self, config: SamplingConfig) -> PilotReader:
+        """The observer that gathers a pilot of the whole table."""
+        most = self.pilot_rate * min(self.chunk_rows, self.rows)
+        return PilotReader(config, self.pilot_rate, self.pilot_entity_rate, most)
+
+    def refitted(
+        self, schema: pa.Schema, parts: list[pa.Table], config: SamplingConfig
+    ) -> TableProfile:
+        """The profile fitted again, to the `fitting_rows` of every chunk."""
+        encoding, pilot, components = _fit(schema, parts, self.rows, config)
+        return replace(self, encoding=encoding, pilot=pilot, components=components, spread=False)
 
 
-@dataclass
-class _Findings:
-    """What some chunks showed. `first_entities` has the smallest hashes of entities."""
-
-    moments: Moments
-    nulls: dict[str, int]
-    pilot: list[pa.Table]
-    classes: Classes | None
-    pilot_class_hashes: list[Hashes]
-    first_entities: Hashes
-    pilot_entities: int
-
-    def __add__(self, other: _Findings) -> _Findings:
-        self.moments += other.moments
-        self.nulls = {name: count + other.nulls[name] for name, count in self.nulls.items()}
-        self.pilot += other.pilot
-        if len(self.pilot) > 256:  # Tiny tables cost more than the rows in them.
-            self.pilot = [pa.concat_tables(self.pilot).combine_chunks()]
-        if self.classes and other.classes:
-            self.classes += other.classes
-        self.pilot_class_hashes += other.pilot_class_hashes
-        entities = np.union1d(self.first_entities, other.first_entities)
-        self.first_entities = entities[: self.pilot_entities]
-        return self
-
-
-def _survey_chunk(reader: _Reader, chunk: Chunk) -> _Findings:
-    data, settings = chunk.data, reader.settings
-    if settings.keyed:  # So that the cutpoints do not depend on the order of the rows.
-        hashes = pilot_hashes(data, settings.key, settings.seed)
-        glance_at_keys(chunk, hashes, settings)
-        draws = uniforms(hashes)
-    else:
-        draws = stream(settings.seed, "pilot", chunk.index).random(len(data))
-    sampled = take_rows(data, np.flatnonzero(draws < reader.pilot_rate))
-    numbers = {name for name, _ in reader.places}
-    stratify_by = settings.stratify_by
-    entities = np.empty(0, np.uint64)
-    if settings.group_by:
-        entities = np.sort(pilot_hashes(data, settings.group_by, settings.seed))
-        entities = entities[np.r_[True, entities[1:] != entities[:-1]]]
-    return _Findings(
-        Moments.of(number_arrays(data, reader.places), len(data)),
-        {name: data[name].null_count for name in data.schema.names if name not in numbers},
-        [_lightened(sampled, numbers)],
-        Classes.count(data, stratify_by) if stratify_by else None,
-        [hash_rows(sampled, stratify_by, 0)] if stratify_by else [],
-        entities[: reader.pilot_entities],
-        reader.pilot_entities,
+def profile_table(
+    table: Table, config: SamplingConfig, engine: Engine, *, spread: bool = False
+) -> TableProfile:
+    """Fit to a pilot of the table. With `spread`, a large table is read only in a few places."""
+    rows = row_count(table)
+    if not rows:
+        raise SourceError(
+            "The source has no rows, so there is nothing to sample. Check that it was loaded."
+        )
+    check_schema(table.schema, config)
+    shards = spread_shards(table) if spread else None
+    chunk_rows = max(table.chunk_sizes)
+    rows_read = len(shards) * chunk_rows if shards else rows
+    # The full read gathers a better pilot, so a spread one can be small.
+    read = partial(_pilot_part, config, rows_read * 2 if shards else rows)
+    parts = _joined(engine.map(read, shards or table.shards(), "Fitting"))
+    encoding, pilot, components = _fit(table.schema, parts, rows, config)
+    size = pilot_size(len(encoding.columns))
+    rate = min(size / rows, 1)
+    entity_rate = max(_entity_rate(table, config, engine, size // _PILOT_ROWS_PER_ENTITY), rate)
+    classes = count_classes(table, config, engine)
+    return TableProfile(
+        rows, classes, encoding, pilot, components, bool(shards), rate, entity_rate, chunk_rows
     )
 
 
-def _lightened(data: pa.Table, numbers: set[str]) -> pa.Table:
-    """Drop what no encoding looks at: the ends of long text, and nested values."""
+def count_classes(table: Table, config: SamplingConfig, engine: Engine) -> Classes:
+    """Count the classes of `stratify_by`, reading only its columns."""
+    names = config.stratify_by
+    if not names:
+        return Classes.single(row_count(table))
+    shards = table.shards(names)
+    parts = engine.map(lambda chunk: Classes.count(chunk.data, names), shards, "Counting classes")
+    return sum(parts, Classes.none(names))
 
-    def lighten(name: str) -> pa.ChunkedArray:
-        column = data[name]
-        if name in numbers:
-            return column
-        if is_text(column.type):
-            text = text_bytes(column)
-            ends = (
-                pc.binary_slice(text, 0, TEXT_END_BYTES),
-                pc.binary_slice(text, -TEXT_END_BYTES, 2**62),
-            )
-            joined = pc.binary_join_element_wise(*ends, pa.scalar(b"", text.type))
-            return pc.if_else(pc.greater(pc.binary_length(text), 2 * TEXT_END_BYTES), joined, text)
-        return pc.if_else(column.is_valid(), True, pa.scalar(None, pa.bool_()))
 
-    return pa.table({name: lighten(name) for name in data.schema.names})
+def _pilot_part(config: SamplingConfig, rows: int, chunk: Chunk) -> pa.Table:
+    if config.keyed:
+        glance_at_keys(chunk, config.key)
+    width = len(number_places(chunk.data.schema)) + sum(list_lengths(chunk.data).values())
+    return fitting_rows(chunk, config, pilot_size(max(width, chunk.data.num_columns)) / rows)
+
+
+def _joined(parts: Iterable[pa.Table]) -> list[pa.Table]:
+    held: list[pa.Table] = []
+    for part in parts:
+        held.append(part)
+        if len(held) > 256:  # Tiny tables cost more than the rows in them.
+            held = [pa.concat_tables(held).combine_chunks()]
+    return held
+
+
+def _fit(
+    schema: pa.Schema,
+    parts: list[pa.Table],
+    rows: int,
+    config: SamplingConfig,
+) -> tuple[Encoding, Pilot, Components]:
+    sampled = pa.concat_tables(parts).combine_chunks()
+    encoding = choose_encoding(schema, sampled, rows, config)
+    features = encoding.encode(sampled)
+    with single_threaded_blas():
+        numbers, rng = encoding.guides_of(features).numbers, stream(config.seed, "components")
+        return encoding, Pilot(features), fit_components(numbers, MOST_COMPONENTS, rng)
+
+
+def _entity_rate(table: Table, config: SamplingConfig, engine: Engine, wanted: int) -> float:
+    """The share of the entities that gives `wanted` of them."""
+    names, seed = config.entity_columns, config.seed
+    if not names:
+        return 1.0
+
+    def smallest(chunk: Chunk) -> Hashes:
+        hashes = np.sort(pilot_hashes(chunk.data, names, seed))
+        return hashes[np.r_[True, hashes[1:] != hashes[:-1]]][:wanted]
+
+    first = np.empty(0, np.uint64)
+    for hashes in engine.map(smallest, table.shards(names), "Counting entities"):
+        first = np.union1d(first, hashes)[:wanted]
+    return float(uniforms(first)[-1]) if len(first) == wanted else 1.0

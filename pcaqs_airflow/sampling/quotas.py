@@ -1,78 +1,292 @@
-"""How many rows each group gives, and what the gate must be told about that."""
+"""Put rows in groups that have one probability each, and give every group its quota.
+
+A group is the rows of one class, one split and one level of probability. Most jobs have one.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pcaqs_airflow.config import Settings
-from pcaqs_airflow.core.allocation import Counts, ceil_rule, proportional
-from pcaqs_airflow.core.design import Design
+from pcaqs_airflow.core.allocation import (
+    Counts,
+    Tallies,
+    add_up,
+    proportional,
+    random_rows,
+    round_shares,
+)
 from pcaqs_airflow.core.randomness import stream
-from pcaqs_airflow.core.strata import Grid, classes_of, distinct_cells
-from pcaqs_airflow.sampling.classes import class_quotas
-from pcaqs_airflow.sampling.cutpoints import settings_that_fit_ceil
-from pcaqs_airflow.sampling.profile import TableProfile
-from pcaqs_airflow.sampling.stratify import Strata
+from pcaqs_airflow.errors import SettingsError
+from pcaqs_airflow.io.table import Chunk, Table, row_count
+from pcaqs_airflow.sampling.classes import Allocate, Allocation
+from pcaqs_airflow.sampling.context import DrawContext
+from pcaqs_airflow.sampling.groups import Groups, RowGroups
+from pcaqs_airflow.sampling.splits import fixed_splits, split_shares
+from pcaqs_airflow.sampling.target import sizes_for
+from pcaqs_airflow.sampling.weights import (
+    LEVELS,
+    SizeHistogram,
+    level_probabilities,
+    round_to_levels,
+)
+from pcaqs_airflow.sampling.working_columns import CLASS, ENTITY, SPLIT
+from pcaqs_airflow.storage.artifacts import ArtifactRef, ArtifactStore
+
+Array = NDArray[np.float64]
+
+_NEVER = -1  # The number of the group whose rows cannot be drawn.
+
+
+@dataclass(frozen=True)
+class Eligible:
+    """Says which rows of a chunk may be drawn. `columns` are those that it reads."""
+
+    columns: list[str]
+    of: Callable[[Chunk], NDArray[np.bool_]]
 
 
 @dataclass(frozen=True)
 class Quotas:
-    """The rows that each group gives.
+    """The groups of a table.
 
     Attributes:
-        groups: The rows to keep of each group in `Strata.tallies`.
-        classes: The rows to keep of each class.
-        probabilities: Each stratum's chance for a row, if chances can differ.
+        tallies: Each chunk's rows in each group.
+        readers: For each chunk, a function that gives its rows' groups.
+        relative_at: With unequal sizes, the probability of the rows at some sorted positions, over
+            that of their class.
+        notes: Sentences for the report.
     """
 
-    groups: Counts
-    classes: Counts
-    probabilities: NDArray[np.float64] | None
-    design: Design
+    allocation: Allocation
+    groups: Groups
+    tallies: Tallies
+    readers: list[Callable[[], RowGroups]]
+    relative_at: Callable[[Counts], Array] = lambda positions: np.ones(len(positions))
+    notes: tuple[str, ...] = ()
 
 
-def set_quotas(profile: TableProfile, grid: Grid, strata: Strata, settings: Settings) -> Quotas:
-    by_class = class_quotas(profile.classes, profile.rows, settings)
-    size, classes = int(by_class.sum()), classes_of(strata.cells)
-    rate = settings.rate or size / profile.rows
-    ceil = settings.allocation == "ceil"
-    if ceil:
-        groups = ceil_rule(strata.counts, rate)
-    elif settings.selection == "random":
-        groups = proportional(strata.counts, classes, by_class, stream(settings.seed, "strata"))
-    else:
-        groups = by_class
+@dataclass(frozen=True)
+class _Cells:
+    """Each row's class and split as one number, and what else decides its probability."""
 
-    probabilities = in_pilot = None
-    if ceil:
-        probabilities = groups / strata.counts
-        cells, index = distinct_cells(grid.bins(profile.pilot_scores(len(grid.cuts))))
-        places = np.searchsorted(strata.cells, cells).clip(max=len(strata.cells) - 1)
-        in_pilot = probabilities[places][index]
-    elif settings.weighted and profile.classes:
-        rates = by_class / profile.classes.counts
-        probabilities, in_pilot = rates[classes], rates[profile.pilot_classes]
+    cells: NDArray[np.unsignedinteger]
+    eligible: NDArray[np.bool_] | None
+    sizes: Array | None
 
-    design = Design(
-        rows=int(groups.sum()),
-        rate=rate,
-        weight_column=settings.weight_column if settings.weighted else None,
-        pilot_probabilities=in_pilot,
-        notes=_notes_on_empty_classes(profile, by_class),
-        fitting_settings=settings_that_fit_ceil(size) if ceil else None,
+    @property
+    def drawable(self) -> NDArray[np.bool_]:
+        allowed = np.ones(len(self.cells), np.bool_) if self.eligible is None else self.eligible
+        return allowed if self.sizes is None else allowed & (self.sizes > 0)
+
+
+def set_quotas(
+    table: Table, context: DrawContext, allocate: Allocate, eligible: Eligible | None = None
+) -> Quotas:
+    """Count the groups, reading only the columns that define them, and share out the sample."""
+    config, classes, names = context.config, context.profile.classes, table.schema.names
+    sizes = sizes_for(table.schema, context.profile, config)
+    split = config.has_fixed_splits or SPLIT in names
+    if not (classes.columns or split or sizes or eligible):
+        return _one_group(table, allocate(classes.with_counts(np.array([row_count(table)]))))
+    store, folder = context.store, context.folder
+    splits = len(split_shares(config)) if split else 1
+    count = len(classes.hashes) * splits
+
+    def classify(chunk: Chunk) -> tuple[ArtifactRef, Counts, Counts, SizeHistogram | None]:
+        cells = classes.index(chunk.data) * splits + fixed_splits(chunk, config)
+        allowed = eligible.of(chunk) if eligible else None
+        rows = _Cells(
+            cells.astype(np.min_scalar_type(count)), allowed, sizes.of(chunk) if sizes else None
+        )
+        drawable = rows.drawable
+        histogram = (
+            None if rows.sizes is None else SizeHistogram.of(cells[drawable], rows.sizes[drawable])
+        )
+        file = store.put(f"{folder}/groups/{chunk.index:06}.npz", rows)
+        counts = (
+            np.bincount(cells[some], minlength=count)
+            for some in (slice(None) if allowed is None else allowed, drawable)
+        )
+        return file, next(counts), next(counts), histogram
+
+    wanted = {*classes.columns, CLASS, ENTITY, SPLIT, *(config.key if split else ())}
+    wanted |= {*(sizes.columns if sizes else ()), *(eligible.columns if eligible else ())}
+    shards = table.shards([name for name in names if name in wanted] or names[:1])
+    files, merged = [], None
+    offered, drawable = np.zeros((2, count), np.int64)
+    for file, some_offered, some_drawable, histogram in context.engine.map(
+        classify, shards, "Counting"
+    ):
+        files.append(file)
+        offered, drawable = offered + some_offered, drawable + some_drawable
+        merged = merged + histogram if merged and histogram else histogram
+
+    of_cell = np.arange(count) // splits
+    allocation = allocate(classes.with_counts(np.bincount(of_cell, offered)))
+    available = np.bincount(of_cell, drawable).astype(np.int64)
+    if (allocation.quotas > available).any() and config.weights and not config.incremental:
+        raise SettingsError(
+            f"The sample needs {allocation.quotas.sum():,} {config.unit}, and too few have a "
+            f"weight above 0 ({available.sum():,}{', over all classes' * bool(classes.columns)}). "
+            "Ask for fewer, or give more rows a weight."
+        )
+    rng = stream(config.seed, f"{folder} quotas")
+    quotas = proportional(drawable, of_cell, np.minimum(allocation.quotas, available), rng)
+    probabilities = allocation.probabilities[of_cell]
+    scales = merged.scales(quotas) if merged else None
+    numbers = partial(_group_numbers, store, scales, config.seed, folder)
+
+    def tally(task: tuple[int, ArtifactRef]) -> tuple[Counts, Counts]:
+        return np.unique(numbers(*task)[0], return_counts=True)
+
+    found = Tallies.of(
+        list(context.engine.map(tally, [[task] for task in enumerate(files)], "Counting"))
     )
-    return Quotas(groups, by_class, probabilities, design)
-
-
-def _notes_on_empty_classes(profile: TableProfile, quotas: Counts) -> tuple[str, ...]:
-    """Such classes are rare ones, which may be people's names, so none is named."""
-    if profile.classes is None or quotas.all():
-        return ()
-    lost = profile.classes.counts[quotas == 0]
-    return (
-        f"{len(lost):,} of the {len(quotas):,} classes of {', '.join(profile.classes.columns)} "
-        f"({lost.sum():,} source rows) got no row. Set min_per_class=1 to keep every class.",
+    known = np.union1d(found.groups, [_NEVER])
+    tallies = replace(found, groups=np.searchsorted(known, found.groups))
+    expected = probabilities * offered
+    groups = _share_among_levels(
+        known, tallies, quotas, expected, probabilities, splits, scales, rng
     )
+    readers = [partial(_row_groups, numbers, known, *task) for task in enumerate(files)]
+    result = Quotas(allocation, groups, tallies, list(readers))
+    if scales is not None:
+        relative = partial(_relative_at, table, store, files, scales, probabilities)
+        note = (
+            f"{(offered - drawable).sum():,} {config.unit} have a weight of 0 or null, so they are "
+            "never drawn, and weighted totals leave them out."
+        )
+        return replace(
+            result, relative_at=relative, notes=(note,) * bool((offered > drawable).any())
+        )
+    return _pool_tiny_groups(result, config.seed, rng) if config.selection == "balanced" else result
+
+
+def _one_group(table: Table, allocation: Allocation) -> Quotas:
+    groups = Groups(allocation.quotas, allocation.probabilities, np.zeros(1, np.uint8))
+    tallies = Tallies.of([(np.zeros(1, np.int64), np.array([rows])) for rows in table.chunk_sizes])
+    return Quotas(
+        allocation, groups, tallies, [partial(RowGroups.same, n) for n in table.chunk_sizes]
+    )
+
+
+def _group_numbers(
+    store: ArtifactStore,
+    scales: Array | None,
+    seed: int,
+    folder: str,
+    index: int,
+    file: ArtifactRef,
+) -> tuple[Counts, Array | None]:
+    """Each row's cell and level as one number, and its probability over its level's."""
+    rows = store.get(file, _Cells)
+    numbers, ratios = rows.cells.astype(np.int64) * LEVELS, None
+    if scales is not None and rows.sizes is not None:
+        rng = stream(seed, f"{folder} levels", index)
+        levels, ratios = round_to_levels(rows.sizes * scales[rows.cells], rng)
+        numbers += levels
+    return np.where(rows.drawable, numbers, _NEVER), ratios
+
+
+def _row_groups(
+    numbers: Callable[[int, ArtifactRef], tuple[Counts, Array | None]],
+    known: Counts,
+    index: int,
+    file: ArtifactRef,
+) -> RowGroups:
+    found, ratios = numbers(index, file)
+    return RowGroups(np.searchsorted(known, found).astype(np.min_scalar_type(len(known))), ratios)
+
+
+def _share_among_levels(
+    known: Counts,
+    tallies: Tallies,
+    quotas: Counts,
+    expected: Array,
+    probabilities: Array,
+    splits: int,
+    scales: Array | None,
+    rng: np.random.Generator,
+) -> Groups:
+    """`known` has the groups' numbers, with _NEVER first. The other arrays are by cell."""
+    cells, levels = np.divmod(known[1:], LEVELS)
+    counts, chances, shares = tallies.totals(len(known))[1:], probabilities[cells], quotas[cells]
+    if scales is not None:
+        for span in _runs(cells):
+            cell = cells[span.start]
+            chances[span] = level_probabilities(levels[span], counts[span], quotas[cell])
+            shares[span] = round_shares(chances[span] * counts[span], rng)
+            chances[span] *= min(expected[cell], 1)  # The chance that the cell got any row.
+    return Groups(np.r_[0, shares], np.r_[0, chances], np.r_[0, cells % splits].astype(np.uint8))
+
+
+def _runs(values: Counts) -> Iterator[slice]:
+    starts = np.flatnonzero(np.diff(values, prepend=-1, append=-1))
+    return map(slice, starts[:-1], starts[1:])
+
+
+def _relative_at(
+    table: Table,
+    store: ArtifactStore,
+    files: list[ArtifactRef],
+    scales: Array,
+    probabilities: Array,
+    positions: Counts,
+) -> Array:
+    starts, relative = np.cumsum([0, *table.chunk_sizes]), np.empty(len(positions))
+    chunks = np.searchsorted(starts, positions, "right") - 1
+    for span in _runs(chunks):
+        rows = store.get(files[chunks[span.start]], _Cells)
+        places = positions[span] - starts[chunks[span.start]]
+        assert rows.sizes is not None
+        cells, sizes = rows.cells[places], rows.sizes[places]
+        own = np.minimum(sizes * scales[cells], 1) / np.maximum(probabilities[cells], 1e-300)
+        relative[span] = np.where(scales[cells] > 0, own, sizes > 0)
+    return relative
+
+
+def _pool_tiny_groups(quotas: Quotas, seed: int, rng: np.random.Generator) -> Quotas:
+    """Let groups that expect less than one row be balanced against each other.
+
+    Each offers one of its rows, drawn at random, so it still gives at most one. The rows that
+    groups of the same size offer have the same chance, and so can form one group.
+    """
+    groups = quotas.groups
+    counts = quotas.tallies.totals(len(groups.quotas))
+    tiny = (groups.probabilities > 0) & (groups.probabilities * counts < 1) & (groups.quotas <= 1)
+    if tiny.sum() < 2:
+        return quotas
+    kinds = np.column_stack([counts, groups.probabilities.round(12), groups.splits])[tiny]
+    _, first, kind = np.unique(kinds, axis=0, return_index=True, return_inverse=True)
+    pools = np.arange(len(counts))
+    pools[tiny] = np.flatnonzero(tiny)[first][kind]
+    offers = quotas.tallies.share_out(np.where(tiny, 1, counts), rng)
+    pooled = replace(groups, quotas=np.bincount(pools, groups.quotas, len(pools)).astype(np.int64))
+    tallies, readers = [], []
+    for index, ((present, offered), (_, held)) in enumerate(
+        zip(offers, quotas.tallies, strict=True)
+    ):
+        tallies.append(add_up(np.r_[0, pools[present]], np.r_[(held - offered).sum(), offered]))
+        read = quotas.readers[index]
+        readers.append(partial(_offered, read, present, offered, pools[present], seed, index))
+    return replace(quotas, groups=pooled, tallies=Tallies.of(tallies), readers=list(readers))
+
+
+def _offered(
+    read: Callable[[], RowGroups],
+    present: Counts,
+    offered: Counts,
+    pools: Counts,
+    seed: int,
+    index: int,
+) -> RowGroups:
+    places = np.searchsorted(present, read().groups)
+    rows = random_rows(places, offered, stream(seed, "offers", index))
+    groups = np.zeros(len(places), np.int64)
+    groups[rows] = pools[places[rows]]
+    return RowGroups(groups)

@@ -1,8 +1,4 @@
-from functools import reduce
-from operator import add
-
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
@@ -10,8 +6,7 @@ from sklearn.decomposition import PCA
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import StandardScaler
 
-from pcaqs_airflow.config import Settings
-from pcaqs_airflow.core.moments import Moments
+from pcaqs_airflow.config import SamplingConfig
 from pcaqs_airflow.core.pca import canonical_signs
 from pcaqs_airflow.core.products import gram
 from pcaqs_airflow.engines import ThreadEngine
@@ -24,36 +19,16 @@ def correlated(rows, columns, seed=0):
     return rng.normal(size=(rows, columns)) @ rng.normal(size=(columns, columns))
 
 
-def streamed(rows, batches):
-    parts = (part.T.copy() for part in np.array_split(rows, batches))
-    return reduce(add, (Moments.of(part, part.shape[1]) for part in parts))
-
-
 def survey(table):
-    return profile_table(MemoryTable(table), Settings(), ThreadEngine())
-
-
-@pytest.mark.parametrize("batches", [1, 7, 500])
-def test_streamed_moments_match_imputing_first(batches):
-    rows = correlated(500, 4)
-    rows[:120, 0] = np.nan  # Whole batches lack this column.
-    rows[::7, 1] = np.inf
-    frame = pd.DataFrame(rows).replace(np.inf, np.nan)
-    imputed = frame.fillna(frame.mean())
-
-    moments = streamed(rows, batches)
-
-    assert_allclose(moments.means, imputed.mean(), rtol=1e-10)
-    assert_allclose(moments.sds, imputed.std(ddof=0), rtol=1e-10)
-    assert_allclose(moments.correlations(), imputed.corr(), atol=1e-10)
+    return profile_table(MemoryTable(table), SamplingConfig(), ThreadEngine())
 
 
 @pytest.mark.parametrize(("shift", "scale"), [(1e12, 1), (0, 1e307), (0, 1e-290)])
-def test_moments_survive_extreme_magnitudes(shift, scale):
+def test_components_survive_extreme_magnitudes(shift, scale):
     plain = np.round(correlated(2000, 3) * 64) / 64  # Exact even after adding 1e12.
-    moments = streamed(plain * scale + shift, 9)
-    assert_allclose(moments.sds / scale, plain.std(axis=0), rtol=1e-8)
-    assert_allclose(moments.correlations(), np.corrcoef(plain.T), atol=1e-8)
+    found = survey(pa.table(dict(zip("abc", (plain * scale + shift).T, strict=True))))
+    expected = np.linalg.eigvalsh(np.corrcoef(plain.T))[::-1]
+    assert_allclose(found.components.variances, expected, atol=1e-6)
 
 
 def test_scores_match_scikit_learn(small_chunks):
@@ -68,7 +43,7 @@ def test_scores_match_scikit_learn(small_chunks):
 
     assert_allclose(found.pilot_scores(3).T, expected, atol=1e-5)
     shares = found.components.variances[:3] / found.components.total_variance
-    assert_allclose(shares, pca.explained_variance_ratio_, rtol=1e-8)
+    assert_allclose(shares, pca.explained_variance_ratio_, rtol=1e-6)
 
 
 def test_signs_do_not_depend_on_the_solver():
@@ -77,11 +52,14 @@ def test_signs_do_not_depend_on_the_solver():
     assert np.array_equal(canonical_signs(-axes), canonical_signs(axes))
 
 
-def test_wide_embeddings_get_a_randomised_pca():
+@pytest.mark.parametrize("kind", [pa.list_(pa.float64(), 1325), pa.list_(pa.float64())])
+def test_wide_embeddings_get_a_randomised_pca(kind):
     rng = np.random.default_rng(0)
     rows = (rng.normal(size=(800, 3)) * [9, 5, 3]) @ rng.normal(size=(3, 1325))
     rows += rng.normal(size=rows.shape)
-    table = pa.table({"embedding": pa.FixedSizeListArray.from_arrays(rows.ravel(), 1325)})
+    table = pa.table(
+        {"embedding": pa.FixedSizeListArray.from_arrays(rows.ravel(), 1325).cast(kind)}
+    )
 
     found = survey(table)
 

@@ -134,10 +134,12 @@ def test_an_excluded_column_reaches_no_file(options, tmp_path):
     assert not any(b"Lovelace" in path.read_bytes() for path in written)
 
 
-@pytest.mark.parametrize("last", ["fit_pca", "assign_strata"])
+@pytest.mark.parametrize(
+    ("last", "selection"), [("fit_pca", "balanced"), ("assign_strata", "random")]
+)
 @pytest.mark.parametrize("change", ["rewritten", "removed"])
-def test_a_pinned_file_that_changes_fails_the_run(options, last, change):
-    job = open_job(**options)
+def test_a_pinned_file_that_changes_fails_the_run(options, last, selection, change):
+    job = open_job(**options, selection=selection)
     run_stages(job, last=last)
     file = options["source"] / "part-0001.parquet"
     if change == "removed":
@@ -163,7 +165,7 @@ def test_a_biased_sample_is_refused_and_the_old_one_stays(options, monkeypatch):
     pcaqs_airflow.run(**options)
     before = options["destination"].read_bytes()
     monkeypatch.setattr(
-        "pcaqs_airflow.sampling.select.balanced_rows",
+        "pcaqs_airflow.sampling.balanced.balanced_rows",
         lambda features, strata, size, *_: np.sort(features.numbers[0].argsort()[:size]),
     )
     job = open_job(**options)
@@ -195,7 +197,7 @@ def test_publish_needs_a_verdict_on_this_very_sample(options):
 def test_a_sample_changed_after_validation_is_not_published(options):
     job = open_job(**options)
     run_stages(job, last="validate")
-    (staged,) = options["workdir"].rglob("sample.parquet")
+    (staged,) = options["workdir"].rglob("parts/*.parquet")
     table = pq.read_table(staged)
     pq.write_table(table.set_column(1, "x", pc.add(table["x"], 1)), staged)
 
@@ -205,19 +207,24 @@ def test_a_sample_changed_after_validation_is_not_published(options):
 
 
 @pytest.mark.parametrize("damage", ["truncated", "altered", "missing", "foreign"])
-def test_no_damaged_artifact_changes_what_is_published(options, damage, tmp_path):
-    options |= {"selection": "random", "key": "id"}
+@pytest.mark.parametrize("method", [{}, {"selection": "random", "key": "id"}], ids=str)
+def test_no_damaged_artifact_changes_what_is_published(
+    options, damage, method, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("pcaqs_airflow.io.table._CHUNK_ROWS", 1000)
+    options |= method
     run_stages(open_job("job/other", **options | {"seed": 1}), last="validate")
     job, run = open_job(**options), options["workdir"] / "job" / "run"
     for done, stage in enumerate(STAGES[:4], start=1):
         run_stage(job, stage)
         shutil.copytree(run, tmp_path / stage)
         for file in [path for path in (run / stage).rglob("*") if path.is_file()]:
-            whole = file.read_bytes()
+            whole, twin = file.read_bytes(), run.parent / "other" / file.relative_to(run)
+            twin = twin if twin.exists() else next(twin.parent.iterdir())
             damaged = {
                 "truncated": whole[: len(whole) // 2],
                 "altered": whole[:40] + bytes([whole[40] ^ 1]) + whole[41:],
-                "foreign": (run.parent / "other" / file.relative_to(run)).read_bytes(),
+                "foreign": twin.read_bytes(),
                 "missing": None,
             }[damage]
             if damaged == whole:

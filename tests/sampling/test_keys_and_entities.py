@@ -29,7 +29,7 @@ def kept_share(before, after):
 
 
 def test_keys_stay_after_reordering_and_appending(monkeypatch):
-    monkeypatch.setattr("pcaqs_airflow.sampling.profile._PILOT_ROWS", 3000)
+    monkeypatch.setattr("pcaqs_airflow.sampling.pilot._PILOT_ROWS", 3000)
     frame = isotropic(12_000)
     before = sample(frame, 0.1, **KEYED)
     assert kept_share(before, sample(frame.sample(frac=1, random_state=0), 0.1, **KEYED)) >= 0.99
@@ -47,7 +47,9 @@ def test_integer_width_does_not_change_the_draw():
 
 def test_repeated_and_null_keys_are_errors():
     frame = isotropic(2000)
-    with pytest.raises(SourceError, match="rows 4 and 2,001 of the source have the same value"):
+    with pytest.raises(
+        SourceError, match="row 4 of the source and row 2,001 of the source have the same value"
+    ):
         sample(pd.concat([frame, frame[3:4]]), 0.1, **KEYED)
     frame.loc[1500, "id"] = None
     with pytest.raises(SourceError, match="'id' is null in row 1,501"):
@@ -55,8 +57,8 @@ def test_repeated_and_null_keys_are_errors():
 
 
 def test_a_key_with_few_values_is_an_error_before_it_spoils_the_pilot(monkeypatch):
-    monkeypatch.setattr("pcaqs_airflow.sampling.profile._PILOT_ROWS", 100)
-    with pytest.raises(SourceError, match="rows 1 and 3 of the source"):
+    monkeypatch.setattr("pcaqs_airflow.sampling.pilot._PILOT_ROWS", 100)
+    with pytest.raises(SourceError, match="row 1 of the source and row 3 "):
         sample(isotropic(2000).assign(id=[0, 1] * 1000), 0.1, **KEYED)
 
 

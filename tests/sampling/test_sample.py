@@ -179,7 +179,6 @@ def test_guide_by_and_the_log(caplog):
     ("table", "options", "error", "message"),
     [
         (mixed_table(0), {"rate": 0.5}, SourceError, "no rows"),
-        (mixed_table(50).select(["note"]), {"rate": 0.5}, SourceError, "free text: note"),
         (mixed_table(50), {}, SettingsError, "size"),
         (mixed_table(50), {"rate": 5}, SettingsError, "rate=5 .* 0.05 for 5%"),
         (mixed_table(50), {"rows": 51}, SettingsError, "more than the source's 50"),

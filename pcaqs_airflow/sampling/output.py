@@ -1,0 +1,105 @@
+"""From drawn rows with working columns to the rows that are published."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pcaqs_airflow.config import SamplingConfig
+from pcaqs_airflow.core.allocation import Counts
+from pcaqs_airflow.engines import Engine
+from pcaqs_airflow.io.encoding import plain
+from pcaqs_airflow.io.scratch import ScratchTable
+from pcaqs_airflow.io.table import Chunk
+from pcaqs_airflow.sampling.classes import Classes
+from pcaqs_airflow.sampling.splits import split_names
+from pcaqs_airflow.sampling.working_columns import RANK, SPLIT, WEIGHT
+
+_MOST_SHARED_VALUES = 2**16  # Each row group stores the whole dictionary.
+
+
+def added_columns(
+    data: pa.Table, config: SamplingConfig, weighted: bool
+) -> dict[str, pa.ChunkedArray]:
+    """The weights and the names of the splits, if the sample has them."""
+    columns = {config.weight_column: data[WEIGHT]} if weighted else {}
+    if config.splits:
+        columns[config.split_column] = pc.take(pa.array(split_names(config)), data[SPLIT])
+    return columns
+
+
+@dataclass(frozen=True)
+class Publishable:
+    """Gives drawn rows the sample's schema. It can be sent to the workers.
+
+    Attributes:
+        dictionaries: For dictionary columns, all the sampled values in the source's order. Each
+            chunk kept only its own values, and joining those would lose the order.
+    """
+
+    schema: pa.Schema
+    config: SamplingConfig
+    weighted: bool
+    dictionaries: dict[str, pa.Array]
+
+    @classmethod
+    def of(
+        cls,
+        sample: ScratchTable,
+        schema: pa.Schema,
+        config: SamplingConfig,
+        weighted: bool,
+        engine: Engine,
+    ) -> Publishable:
+        """`schema` is the one that will be published."""
+        dictionaries = {}
+        for field in schema:
+            if pa.types.is_dictionary(field.type):
+                # Arrow cannot group some types, and files together may overflow a narrow index.
+                with suppress(pa.ArrowNotImplementedError, pa.ArrowInvalid):
+                    values = _values_in_order(sample, field.name, engine)
+                    pa.scalar(len(values) - 1, pa.int64()).cast(field.type.index_type)
+                    if field.type.ordered or len(values) <= _MOST_SHARED_VALUES:
+                        dictionaries[field.name] = values
+        return cls(schema, config, weighted, dictionaries)
+
+    def __call__(self, data: pa.Table) -> pa.Table:
+        columns = dict(zip(data.schema.names, data.columns, strict=True))
+        columns |= added_columns(data, self.config, self.weighted)
+        for name, values in self.dictionaries.items():
+            kind = self.schema.field(name).type
+            indices = pc.index_in(plain(data[name]), value_set=values).cast(kind.index_type)
+            columns[name] = pa.DictionaryArray.from_arrays(
+                indices.combine_chunks(), values, ordered=kind.ordered
+            )
+        return pa.Table.from_arrays(
+            [columns[name] for name in self.schema.names], schema=self.schema
+        )
+
+
+def notes_on_empty_classes(classes: Classes, sampled: Counts) -> tuple[str, ...]:
+    """Such classes are rare ones, which may be people's names, so none is named."""
+    lost = classes.counts[sampled == 0]
+    if not len(lost):
+        return ()
+    return (
+        f"{len(lost):,} of the {len(sampled):,} classes of {', '.join(classes.columns)} "
+        f"({lost.sum():,} source rows) got no row. Set min_per_class=1 to keep every class.",
+    )
+
+
+def _values_in_order(sample: ScratchTable, name: str, engine: Engine) -> pa.Array:
+    def least_ranks(data: pa.Table) -> pa.Table:
+        grouped = data.drop_null().group_by("value", use_threads=False).aggregate([("rank", "min")])
+        return grouped.select(["value", "rank_min"]).rename_columns(["value", "rank"])
+
+    def read(chunk: Chunk) -> pa.Table:
+        return least_ranks(
+            pa.table({"value": plain(chunk.data[name]), "rank": chunk.data[RANK + name]})
+        )
+
+    parts = engine.map(read, sample.shards([name, RANK + name]), "Ordering categories")
+    return least_ranks(pa.concat_tables(parts)).sort_by("rank")["value"].combine_chunks()
