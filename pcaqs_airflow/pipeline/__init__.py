@@ -24,14 +24,19 @@ def run_stage(job: Job, stage: str) -> dict[str, Any]:
     try:
         with in_use(job.engine):
             return function(job)
-    except PcaqsError:
+    except PcaqsError as error:
         with suppress(Exception):  # A workdir that cannot be written must not hide the cause.
-            job.run.mark_failed()
+            job.run.mark_failed(str(error))
         raise
 
 
 def run_job(job: Job, run: StageRunner = run_stage) -> dict[str, Any]:
     """Run every stage, and return the last one's result."""
     job.settings.require_whole_job()
-    with in_use(job.engine):
-        return [run(job, stage) for stage in STAGES][-1]
+    try:
+        with in_use(job.engine):
+            return [run(job, stage) for stage in STAGES][-1]
+    except BaseException:
+        with suppress(Exception):  # A retry starts from the first stage, so nothing needs them.
+            job.run.remove_source_rows()
+        raise

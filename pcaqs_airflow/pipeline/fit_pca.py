@@ -23,7 +23,7 @@ from pcaqs_airflow.pipeline.guards import (
     source_id,
 )
 from pcaqs_airflow.pipeline.job import Job
-from pcaqs_airflow.runs.files import EXTRACT
+from pcaqs_airflow.runs.folder import EXTRACT
 from pcaqs_airflow.sampling.checks import check_schema, sample_schema
 from pcaqs_airflow.sampling.classes import expected_size
 from pcaqs_airflow.sampling.follow import Followed, read_followed

@@ -10,6 +10,7 @@ from scipy import stats
 
 import pcaqs_airflow
 from pcaqs_airflow.errors import ArtifactError, GateRefusedError, SettingsError, SourceError
+from pcaqs_airflow.sampling.incremental.units import carry_over
 from tests.samples import mixed_table, open_job, run_stages
 
 DAY = 600
@@ -270,7 +271,10 @@ def test_the_gate_judges_the_old_rows_too(tmp_path, monkeypatch):
     lake = Lake(tmp_path, days=6)
     lake.run()
     lake.add(6)
-    monkeypatch.setattr("pcaqs_airflow.sampling.incremental.units.np.isin", lambda a, b: a == b[0])
+    monkeypatch.setattr(  # Only the first day's rows are carried over.
+        "pcaqs_airflow.sampling.incremental.refresh.carry_over",
+        lambda table, unread, *rest: carry_over(table, unread[:1], *rest),
+    )
     with pytest.raises(GateRefusedError):
         lake.run()
 
