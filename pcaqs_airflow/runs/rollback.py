@@ -8,25 +8,32 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config import OutputConfig, Settings
 from pcaqs_airflow.errors import DestinationError, SettingsError
 from pcaqs_airflow.io.registry import destination_name, open_sink
 from pcaqs_airflow.io.sink import ExistingOutput, ShouldWrite, Sink, StagedSample
 from pcaqs_airflow.runs import publications as record
 from pcaqs_airflow.runs.history import Run, list_runs
 from pcaqs_airflow.runs.staging import load_staged
-from pcaqs_airflow.storage import Connections, locate
+from pcaqs_airflow.storage import Connections, Location, locate
 
 
 def rollback(settings: Settings, run_id: str | None, connections: Connections) -> dict[str, Any]:
+    """`roll_back`, for a job's settings."""
+    workdir = locate(settings.require("workdir"), connections)
+    return roll_back(settings, workdir, run_id, connections)
+
+
+def roll_back(
+    output: OutputConfig, workdir: Location, run_id: str | None, connections: Connections
+) -> dict[str, Any]:
     """Restore the run `run_id`, or else undo the last publication.
 
     A destination that was deleted gets its last publication back. The destination keeps its
     `as_of`, so a backfill that was too late stays too late.
     """
-    workdir = locate(settings.require("workdir"), connections)
-    sink = open_sink(settings, connections)
-    destination = destination_name(settings, sink)
+    sink = open_sink(output, connections)
+    destination = destination_name(output, sink)
     noted = record.run_last_published_to(workdir, destination)
 
     def sink_for(run: Run, replaces: str | None = None) -> Sink:
@@ -34,7 +41,7 @@ def rollback(settings: Settings, run_id: str | None, connections: Connections) -
         options = run.manifests["sample"].options
         layout = tuple(options.get("partition_by", ()))
         replaces = replaces or options.get("replace") or "table"
-        return open_sink(replace(settings, partition_by=layout, replace=replaces), connections)
+        return open_sink(replace(output, partition_by=layout, replace=replaces), connections)
 
     runs = list_runs(workdir, noted.partition("/")[0]) if noted else []
     if known := next((r for r in runs if r.folder.name == noted and "sample" in r.manifests), None):
@@ -87,6 +94,11 @@ def _roll_back_partitions(
     names = last.facts.get("replaced_runs") if last else None
     if last is None or names is None or not (names or len(present.markers) > 1):
         raise _nothing_earlier(destination)
+    if pruned := set(names) - {run.folder.name for run in runs}:
+        raise SettingsError(
+            f"The last publication replaced the run {min(pruned)}, which has been pruned. "
+            "Run the job again for those partitions, or name another run with --run."
+        )
     earlier = [_named(runs, name) for name in names]
 
     def is_undone(existing: ExistingOutput | None) -> bool:

@@ -8,6 +8,7 @@ from datetime import UTC, date, datetime
 from types import SimpleNamespace
 
 import duckdb
+import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pytest
@@ -331,3 +332,21 @@ def test_delta_files_have_bounds_that_readers_can_skip_by(bench, tmp_path):
         for name in ("ours", "theirs")
     )
     assert ours.equals(theirs)
+
+
+def test_an_empty_table_takes_any_layout(bench, iceberg, tmp_path):
+    schema = pa.schema({"x": pa.string(), "mine": pa.int64()})
+    DeltaTable.create(tmp_path / "t", schema)
+    iceberg[1].create_table("db.t", schema)
+    for uri in (f"delta://{tmp_path}/t", iceberg[0]("t")):
+        for day in (1, 2):
+            publish(bench, uri, {"day": [day], "x": [day]}, **DAILY)
+        rows = bench.read(uri).sort_by("day").to_pydict()
+        assert rows == {"day": [1, 2], "x": [1, 2], "mine": [None, None]}
+
+
+def test_pandas_reads_a_folder_with_its_index_and_types(bench, tmp_path):
+    frame = pd.DataFrame({"day": [1, 2], "n": [1, None], "id": ["a", "b"]})
+    frame = frame.astype({"day": "Int64", "n": "Int64"}).set_index("id")
+    bench.publish(tmp_path, pa.Table.from_pandas(frame), partition_by="day")
+    assert pd.read_parquet(tmp_path).astype({"day": "Int64"})[["day", "n"]].equals(frame)

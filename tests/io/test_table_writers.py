@@ -216,3 +216,21 @@ def test_types_that_parquet_stores_in_another_form_reach_a_table(bench, tmp_path
     data = {"code": pa.array([7, 7]).dictionary_encode(), "at": pa.array([1, 2], pa.timestamp("s"))}
     bench.publish(f"delta://{tmp_path}", data)
     assert bench.read(f"delta://{tmp_path}").to_pydict() == pa.table(data).to_pydict()
+
+
+def test_delta_commits_ask_for_the_buckets_encryption(bench, s3):
+    rule = {
+        "ApplyServerSideEncryptionByDefault": {"SSEAlgorithm": "aws:kms", "KMSMasterKeyID": "k"}
+    }
+    s3.fs.call_s3(
+        "put_bucket_encryption",
+        Bucket=s3.bucket,
+        ServerSideEncryptionConfiguration={"Rules": [rule]},
+    )
+    options = sink(f"delta+{s3.url}/t").folder.storage_options()
+    assert (options["aws_server_side_encryption"], options["aws_sse_kms_key_id"]) == (
+        "aws:kms",
+        "k",
+    )
+    bench.publish(f"delta+{s3.url}/t", {"x": [1]})
+    assert bench.read(f"delta+{s3.url}/t").to_pydict() == {"x": [1]}

@@ -7,11 +7,11 @@ import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable
 
-from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config import OutputConfig
 from pcaqs_airflow.errors import DestinationError, SettingsError
 from pcaqs_airflow.pipeline import Job, run_job
-from pcaqs_airflow.runs.rollback import rollback
-from tests.io.support import CONNECTIONS, write
+from pcaqs_airflow.runs.rollback import roll_back
+from tests.io.support import CONNECTIONS, at, write
 
 DAILY = {"partition_by": "day", "replace": "partitions"}
 
@@ -34,8 +34,8 @@ class Lake:
         return run_job(Job.open({**defaults, **options}, name, CONNECTIONS))
 
     def roll_back(self, run=None):
-        options = {"destination": self.destination, "workdir": self.folder / "work"}
-        return rollback(Settings.parse(options), run, CONNECTIONS)
+        output = OutputConfig(destination=self.destination)
+        return roll_back(output, at(self.folder / "work"), run, CONNECTIONS)
 
     def days(self):
         if self.destination.startswith("delta"):

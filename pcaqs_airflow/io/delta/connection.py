@@ -14,7 +14,7 @@ from pcaqs_airflow.errors import PcaqsError, SettingsError
 from pcaqs_airflow.io.address import Address
 from pcaqs_airflow.io.driver_errors import translated
 from pcaqs_airflow.storage import S3_SCHEMES, Connections, Location, locate
-from pcaqs_airflow.storage.s3 import S3Access
+from pcaqs_airflow.storage.s3 import S3Access, encryption_options
 
 IN_ORDER = {"datafusion.execution.target_partitions": 1}
 """Session settings under which rows keep their order."""
@@ -71,7 +71,10 @@ class DeltaFolder:
         if self.location.scheme not in S3_SCHEMES:
             return None
         access = S3Access.of(self.location.fs)
+        encryption = encryption_options(self.location.fs, self._bucket)
         options = {
+            "aws_server_side_encryption": encryption.get("ServerSideEncryption"),
+            "aws_sse_kms_key_id": encryption.get("SSEKMSKeyId"),
             "aws_region": self._bucket_region or access.region,
             "aws_conditional_put": "etag",
             "aws_endpoint_url": access.endpoint,
@@ -87,13 +90,15 @@ class DeltaFolder:
         """Raise `kind` for a permanent failure of delta-rs, and TransientError for any other."""
         return translated(kind, f"{verb} {self.address}", _is_permanent, reword=_without_rows)
 
+    @property
+    def _bucket(self) -> str:
+        return self.location.path.partition("/")[0]
+
     @cached_property
     def _bucket_region(self) -> str | None:
         """delta-rs follows no redirect to a bucket that lies outside the connection's region."""
         try:
-            answer = self.location.fs.call_s3(
-                "head_bucket", Bucket=self.location.path.split("/")[0]
-            )
+            answer = self.location.fs.call_s3("head_bucket", Bucket=self._bucket)
         except OSError as error:  # S3 names the region even when it denies the request.
             answer = getattr(error.__cause__, "response", {})
         return answer.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("x-amz-bucket-region")

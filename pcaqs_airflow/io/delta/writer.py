@@ -163,8 +163,14 @@ class _Commit:
     ) -> None:
         folder, columns = self.sink.folder, Schema.from_arrow(schema)
         if table is None:
-            options = {"storage_options": folder.storage_options(), "commit_properties": properties}
-            create_table_with_add_actions(folder.uri, columns, files, "error", layout, **options)  # type: ignore[arg-type]
+            create_table_with_add_actions(
+                folder.uri,
+                columns,
+                files,
+                partition_by=layout,
+                storage_options=folder.storage_options(),
+                commit_properties=properties,
+            )
             return
         mode, removals = "overwrite", []
         if self.sink.output.replace == "partitions":
@@ -186,15 +192,11 @@ class _Commit:
         properties: CommitProperties,
     ) -> None:
         """Stream the rows through delta-rs, which checks constraints and maps column names."""
-        is_partial = self.sink.output.replace == "partitions"
+        is_partial = (
+            self.sink.output.replace == "partitions" and table and files_by_partition(table)
+        )
         tables = (
-            pa.Table.from_arrays(
-                [
-                    own[f.name] if f.name in own.column_names else pa.nulls(len(own), f.type)
-                    for f in schema
-                ],
-                schema=schema,
-            )
+            pa.concat_tables([schema.empty_table(), own], promote_options="default")
             for rows in loading.gathered(loading.staged_tables(self.sample))
             for _, own in writer.partitions(plan.written, rows)
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -20,6 +19,7 @@ from pcaqs_airflow.errors import DestinationError, SettingsError
 from pcaqs_airflow.io import partitioning
 from pcaqs_airflow.io.loading import check_partition_count, gathered, staged_tables
 from pcaqs_airflow.io.parquet.local_file import LocalFile
+from pcaqs_airflow.io.parquet.metadata import with_true_metadata
 from pcaqs_airflow.io.parquet.rows_to_file import write_parquet
 from pcaqs_airflow.io.parquet.writer import ParquetSink
 from pcaqs_airflow.io.sink import (
@@ -35,7 +35,6 @@ from pcaqs_airflow.storage import Connections, Location, locate
 
 _FILE_NAME = "sample.parquet"
 _FOOTERS_READ_TOGETHER = 16
-_SCHEMA_COPIES = (b"org.apache.spark.sql.parquet.row.metadata", b"parquet.avro.schema")
 
 
 def open_sink(uri: str, output: OutputConfig, connections: Connections) -> Sink:
@@ -158,7 +157,9 @@ class _RowsByPartition:
     """The sample in a scratch file, from which each partition's rows can be read alone."""
 
     def __init__(self, scratch: IO[bytes], sample: StagedSample, layout: list[str]) -> None:
-        self._scratch, self._schema = scratch, _without(sample.schema, layout)
+        stored = [field for field in sample.schema if field.name not in layout]
+        self._schema = with_true_metadata(stored, sample.schema, filtered=True)
+        self._scratch = scratch
         self._spans: dict[str, list[tuple[int, int]]] = defaultdict(list)
         for table in gathered(staged_tables(sample)):
             for key, rows in partitioning.split(table, layout):
@@ -176,15 +177,3 @@ class _RowsByPartition:
         for start, size in self._spans[key]:
             self._scratch.seek(start)
             yield pa.ipc.open_stream(self._scratch.read(size)).read_all()
-
-
-def _without(schema: pa.Schema, names: list[str]) -> pa.Schema:
-    """Readers trust a footer's copy of the schema, which must not name the partition columns."""
-    notes = {
-        key: note for key, note in (schema.metadata or {}).items() if key not in _SCHEMA_COPIES
-    }
-    if pandas := schema.pandas_metadata:
-        pandas["columns"] = [one for one in pandas["columns"] if one["field_name"] not in names]
-        pandas["index_columns"] = [one for one in pandas["index_columns"] if one not in names]
-        notes[b"pandas"] = json.dumps(pandas).encode()
-    return pa.schema([field for field in schema if field.name not in names], notes)
