@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pyarrow as pa
 
 from pcaqs_airflow.io.sink import PublicationMarker
-from pcaqs_airflow.pipeline.guards import check_fits_one_file, source_id
+from pcaqs_airflow.pipeline.guards import check_fits_one_file
 from pcaqs_airflow.pipeline.job import Job
 from pcaqs_airflow.runs.staging import Staging
 
@@ -24,9 +24,9 @@ def check_destination(job: Job, schema: pa.Schema, rows: float = 0) -> None:
 def begin_staging(job: Job, schema: pa.Schema) -> Staging:
     """Prepare to stage a new sample in the form that the destination needs."""
     as_of = job.settings.as_of or datetime.now(UTC)
-    # A query is private, so the first task may be the only one that is given it.
+    # A query is private, so the first task may be the only one that can hash it.
     first = job.run.manifest("fit_pca")
-    source = (first and first.facts.get("source_id")) or source_id(job)
+    source = first.facts["source_id"] if first else None
     marker = PublicationMarker(uuid.uuid4().hex, job.run.name, as_of.isoformat(), source)
     single_file = not job.settings.destination or job.sink.single_file
     return Staging(job.run.store("sample"), schema, marker, single_file)

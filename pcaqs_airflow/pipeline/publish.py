@@ -12,9 +12,15 @@ from pcaqs_airflow.io.sink import ExistingOutput, PublicationMarker, Replacement
 from pcaqs_airflow.io.table_state import WHOLE_TABLE
 from pcaqs_airflow.pipeline import guards
 from pcaqs_airflow.pipeline.job import Job
-from pcaqs_airflow.runs.files import EXTRACT
 from pcaqs_airflow.runs.publications import record_publication
 from pcaqs_airflow.runs.staging import load_staged, pin
+
+# The result repeats these facts of the earlier stages, so that one value describes the whole run.
+_REPEATED = {
+    "fit_pca": ("rows_fetched",),
+    "sample": ("rows_kept", "rows_added", "rows_dropped"),
+    "validate": ("rows", "source_rows", "metrics", "report", "changes", "accepted"),
+}
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +55,7 @@ def publish(job: Job) -> dict[str, Any]:
     if keys:
         record_publication(job.run, destination)
         log.info("Published %s rows to %s", f"{staged.rows:,}", destination)
-    (job.run.store("fit_pca").folder / EXTRACT).remove()
+    job.run.remove_source_rows()
     newest_first = sorted(done.replaced, key=lambda held: held.moment, reverse=True)
     replaced = list(dict.fromkeys(held.run for held in newest_first if held.run != own.run))
     facts = {
@@ -61,8 +67,10 @@ def publish(job: Job) -> dict[str, Any]:
         "partitions": None if WHOLE_TABLE in {*done.written, *done.skipped} else len(keys),
         "replaced": replaced[0] if replaced else None,
         "sha256": _checksum(staged),
-        **{name: verdict.facts[name] for name in ("rows", "source_rows", "metrics", "report")},
     }
+    for stage, names in _REPEATED.items():
+        earlier = attempt.earlier[stage].facts
+        facts |= {name: earlier[name] for name in names if name in earlier}
     # A rollback needs these. A retry, or a run that replaces its own rows, does not know them all.
     knows_all = not found and all(held.run != own.run for held in done.replaced)
     if job.settings.replace == "partitions" and knows_all:
