@@ -38,6 +38,7 @@ def facts_of(report: Report, page: str) -> dict[str, Any]:
 
 
 def refusal(report: Report, page: str) -> str:
+    """The message of GateRefusedError."""
     reasons = [f"  - {reason}" for reason in report.reasons[:_REASONS_IN_ERROR]]
     if more := len(report.reasons) - len(reasons):
         reasons.append(f"  - and {more} more")

@@ -1,7 +1,7 @@
 """The metrics by name, and those that a job asks for. Checking them needs no slow import.
 
 A new metric needs its words here, and its arithmetic in `core.fidelity`: an entry in
-`comparison._BY_LINE` if it scores each column, or in `geometry.MEASURES` if the whole table.
+`comparison._BY_LINE` if it scores each column, or in `optional_metrics.MEASURES` otherwise.
 """
 
 from __future__ import annotations
@@ -99,6 +99,7 @@ def metric_limits(config: GateConfig) -> dict[str, float | None]:
 
 
 def check_metric(name: str, option: str) -> None:
+    """Raise SettingsError if `option` names a metric that does not exist."""
     if name not in METRICS:
         remedy = did_you_mean(name, METRICS) or f"Use: {', '.join(METRICS)}."
         raise SettingsError(f"{option} names {name!r}, which is not a metric. {remedy}")

@@ -45,6 +45,7 @@ class Reference:
 
     @property
     def schema(self) -> pa.Schema:
+        """The source's columns and types."""
         return pa.ipc.read_schema(pa.py_buffer(self.serialized_schema))
 
 

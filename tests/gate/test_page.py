@@ -12,7 +12,7 @@ import pytest
 import pcaqs_airflow
 from pcaqs_airflow.errors import GateRefusedError
 from pcaqs_airflow.gate.report.model import ColumnDrift, ComponentPlane, Metric, Report
-from pcaqs_airflow.gate.report.page import formats
+from pcaqs_airflow.gate.report.page import phrases
 from tests.browser import open_chromium
 from tests.samples import mixed_table
 
@@ -268,4 +268,4 @@ def test_a_metric_that_failed_to_compute_says_so(show, refused):
     [(0, "0%"), (1e-7, "<0.01%"), (0.05, "5.00%"), (1 - 1e-7, ">99.99%"), (1, "100%")],
 )
 def test_only_none_and_all_read_as_0_and_100_percent(share, shown):
-    assert formats.percent(share) == shown
+    assert phrases.percent(share) == shown

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcaqs_airflow.core.features import Features
-from pcaqs_airflow.core.fidelity.cells import column_cells, null_counts
+from pcaqs_airflow.core.fidelity.binning import column_cells, null_counts
 from pcaqs_airflow.core.jit import kernel
 
 CLIP = 64.0

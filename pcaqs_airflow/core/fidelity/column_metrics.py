@@ -42,9 +42,11 @@ class Scores:
 
     @classmethod
     def single(cls, value: float, random: float, limit: float = math.inf) -> Scores:
+        """The scores of a metric that has one value for the whole table."""
         return cls(np.array([value]), np.array([limit]), np.array([random]))
 
     def limited_to(self, limit: float) -> Scores:
+        """The same values, against one limit."""
         return replace(self, limits=np.full(len(self.values), limit))
 
     @property

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from pcaqs_airflow.core.fidelity import column_metrics, distances
 from pcaqs_airflow.core.fidelity.column_metrics import ROUNDING, Histograms, Scores
 from pcaqs_airflow.core.fidelity.distances import Distance
-from pcaqs_airflow.core.fidelity.geometry import MEASURES
 from pcaqs_airflow.core.fidelity.noise import Noise, cell_noise
+from pcaqs_airflow.core.fidelity.optional_metrics import MEASURES
 from pcaqs_airflow.core.fidelity.summary import Summary
 from pcaqs_airflow.core.fidelity.two_way import TwoWayGaps, TwoWayTables
 from pcaqs_airflow.core.fidelity.units import FALSE_ALARM_RATE, Units
@@ -55,6 +55,7 @@ class NullDistribution:
         return TwoWayTables.of(self.source)
 
     def distance(self, metric: str, gamma: float | None) -> Distance:
+        """Energy distance or MMD, with its limit."""
         if (metric, gamma) not in self._distances:
             bins, shares = self.source.bins, self.source.summary.slot_shares
             lines = bins.projections

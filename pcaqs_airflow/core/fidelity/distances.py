@@ -64,6 +64,7 @@ class Distance:
     limit: float
 
     def score(self, slot_shares: Array) -> Scores:
+        """The distance of a sample that has these slot shares."""
         value = float(np.square(slot_shares[:, None, :] @ self.features).sum())
         return Scores.single(value, self.random, self.limit)
 

@@ -7,7 +7,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from pcaqs_airflow.core.fidelity.cells import EDGES_AT_ONCE
+from pcaqs_airflow.core.fidelity.binning import EDGES_AT_ONCE
 
 Floats = NDArray[np.float32]
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcaqs_airflow.core.features import Features
+from pcaqs_airflow.core.fidelity.binning import column_cells, null_counts
 from pcaqs_airflow.core.fidelity.bins import Bins, Projections, Space
-from pcaqs_airflow.core.fidelity.cells import column_cells, null_counts
 from pcaqs_airflow.core.fidelity.edges import choose_edges
 from pcaqs_airflow.core.randomness import stream
 

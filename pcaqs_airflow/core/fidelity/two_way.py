@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcaqs_airflow.core.features import NULL_CODE
-from pcaqs_airflow.core.fidelity.cells import column_cells
+from pcaqs_airflow.core.fidelity.binning import column_cells
 from pcaqs_airflow.core.fidelity.column_metrics import Scores
 from pcaqs_airflow.core.fidelity.units import FALSE_ALARM_RATE, Units
 from pcaqs_airflow.core.fidelity.view import View
@@ -76,6 +76,7 @@ class TwoWayTables:
 
     @classmethod
     def of(cls, source: View) -> TwoWayTables:
+        """Choose the tables, and count the pilot in them."""
         rng, held = stream(0, "gate two-way pilot"), len(source.features)
         axes, by_value = _choose_axes(source)
         pairs = _choose_pairs(source, axes, by_value, rng)
@@ -106,6 +107,7 @@ class TwoWayTables:
         return self.axes[self.pairs]
 
     def gaps(self, sample: View, units: Units) -> TwoWayGaps:
+        """Compare a sample, whose `units` say how it was drawn."""
         held, count = len(sample.features), len(self.pairs)
         draws = stream(0, "gate two-way sample").random(held)
         rows = np.flatnonzero(draws < _affordable_share(held, count))

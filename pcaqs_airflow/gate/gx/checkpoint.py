@@ -53,6 +53,7 @@ class CheckpointResult:
 
     @property
     def suite(self) -> dict[str, Any]:
+        """The suite that was run, in the form that GX loads."""
         return {
             "name": _NAME,
             "expectations": [result["expectation_config"] for result in self.results],
@@ -60,6 +61,7 @@ class CheckpointResult:
         }
 
     def to_json_dict(self) -> dict[str, Any]:
+        """The results, in the form of GX's validation result."""
         passed, count = sum(result["success"] for result in self.results), len(self.results)
         return {
             "success": self.success,

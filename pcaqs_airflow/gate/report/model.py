@@ -271,4 +271,5 @@ class Report:
 
 
 def figure(value: float | None) -> str:
+    """Three significant digits, or a dash."""
     return "-" if value is None else f"{value:.3g}"

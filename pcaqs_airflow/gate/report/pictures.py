@@ -10,8 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from pcaqs_airflow.core.features import FIRST_CATEGORY_CODE, NULL_CODE
-from pcaqs_airflow.core.fidelity.cells import column_cells
-from pcaqs_airflow.core.fidelity.column_metrics import Scores
+from pcaqs_airflow.core.fidelity.binning import column_cells
 from pcaqs_airflow.core.fidelity.view import View
 from pcaqs_airflow.core.pca import Components
 from pcaqs_airflow.core.strata import Grid
@@ -22,7 +21,7 @@ from pcaqs_airflow.gate.report.model import ColumnReport, ComponentPlane
 from pcaqs_airflow.io.encoding import CategoryColumn, NumberColumn
 
 Array = NDArray[np.float64]
-Bars = tuple[list[str], list[NDArray[np.intp]]]
+Bars = list[tuple[str, NDArray[np.intp]]]
 """Each bar's label, and the cells that it pools."""
 
 _MOST_CATEGORY_BARS = 24
@@ -46,59 +45,44 @@ def column_reports(
             # A pair counts against its columns only if it fails, and neither has failed already.
             ratios = np.where((ratios > 1) & (limit_ratios[places] <= 1).all(axis=1), ratios, 0)
         np.maximum.at(limit_ratios, places, ratios[:, None])
-    unweighted = None
-    if examination.weight_column and examination.sample:
-        cells, _ = column_cells(examination.sample.features, reference.bins.edges)
-        unweighted = [np.bincount(c, minlength=reference.bins.width) / len(c) for c in cells]
     kl, schema = comparison.scores("kl", checks["kl"]), reference.schema
-    columns = reference.encoding.columns
-    return [
-        _column_report(
-            examination, index, columns[index], schema, kl, limit_ratios[index], unweighted
+    weighted = examination.sample if examination.weight_column else None
+    cells = column_cells(weighted.features, reference.bins.edges)[0] if weighted else None
+    reports, columns = [], reference.encoding.columns
+    for index in np.argsort(-limit_ratios, kind="stable").tolist():
+        column, kind = columns[index], schema.field(columns[index].name).type
+        source, sample = comparison.histograms.source[index], comparison.histograms.sample[index]
+        if isinstance(column, NumberColumn):
+            shape, bars = "number", _number_bars(examination, index, column, kind)
+        else:
+            shape = "category" if column.vocabulary else "text" if column.buckets else "opaque"
+            bars = _category_bars(examination, index, column)
+        bars = [(label, pool) for label, pool in bars if (source + sample)[pool].any()]
+        counts = None if cells is None else np.bincount(cells[index], minlength=len(source))
+        reports.append(
+            ColumnReport(
+                name=column.label,
+                kind=shape,
+                type=getattr(column, "part", None) or str(kind)[:80],
+                labels=[label for label, _ in bars],
+                source=_heights(bars, source),
+                sample=_heights(bars, sample),
+                source_nulls=float(source[NULL_CODE]),
+                sample_nulls=float(sample[NULL_CODE]),
+                kl=finite(kl.values[index]),
+                kl_limit=finite(kl.limits[index]),
+                kl_random=finite(kl.random[index]),
+                limit_ratio=finite(limit_ratios[index]),
+                passed=bool(limit_ratios[index] <= 1),
+                unused=column.unused,
+                unweighted=[] if counts is None else _heights(bars, counts / counts.sum()),
+            )
         )
-        for index in np.argsort(-limit_ratios, kind="stable").tolist()
-    ]
+    return reports
 
 
-def _column_report(
-    examination: Examination,
-    index: int,
-    column: NumberColumn | CategoryColumn,
-    schema: pa.Schema,
-    kl: Scores,
-    limit_ratio: float,
-    unweighted: list[Array] | None,
-) -> ColumnReport:
-    assert examination.comparison
-    histograms, kind = examination.comparison.histograms, schema.field(column.name).type
-    source, sample = histograms.source[index], histograms.sample[index]
-    if isinstance(column, NumberColumn):
-        shape, (labels, pools) = "number", _number_bars(examination, index, column, kind)
-    else:
-        shape = "category" if column.vocabulary else "text" if column.buckets else "opaque"
-        labels, pools = _category_bars(examination, index, column)
-    shown = [bar for bar, pool in enumerate(pools) if source[pool].any() or sample[pool].any()]
-
-    def bars(shares: Array) -> list[float]:
-        return [round(float(shares[pools[bar]].sum()), 6) for bar in shown]
-
-    return ColumnReport(
-        name=column.label,
-        kind=shape,
-        type=getattr(column, "part", None) or str(kind)[:80],
-        labels=[labels[bar] for bar in shown],
-        source=bars(source),
-        sample=bars(sample),
-        source_nulls=float(source[NULL_CODE]),
-        sample_nulls=float(sample[NULL_CODE]),
-        kl=finite(kl.values[index]),
-        kl_limit=finite(kl.limits[index]),
-        kl_random=finite(kl.random[index]),
-        limit_ratio=finite(limit_ratio),
-        passed=bool(limit_ratio <= 1),
-        unused=column.unused,
-        unweighted=bars(unweighted[index]) if unweighted else [],
-    )
+def _heights(bars: Bars, shares: Array) -> list[float]:
+    return [round(float(shares[pool].sum()), 6) for _, pool in bars]
 
 
 def _category_bars(examination: Examination, index: int, column: CategoryColumn) -> Bars:
@@ -106,8 +90,8 @@ def _category_bars(examination: Examination, index: int, column: CategoryColumn)
     names = {code: category_name(examination, index, code) for code in codes.tolist()}
     named = {code: name for code, name in names.items() if name is not None}
     rest = np.setdiff1d(np.arange(1, examination.reference.bins.width), list(named))
-    labels = [*named.values(), "(other)" if column.vocabulary else "(any value)"]
-    return labels, [*(np.array([code]) for code in named), rest]
+    other = "(other)" if column.vocabulary else "(any value)"
+    return [*((name, np.array([code])) for code, name in named.items()), (other, rest)]
 
 
 def _number_bars(
@@ -123,10 +107,10 @@ def _number_bars(
         held, left = held + count, left - count
     pools = [1 + np.arange(*span) for span in pairwise([*starts, len(counts)])]
     if counts.sum() < _LEAST_BAR_ROWS:
-        return ["(any value)"], pools
+        return [("(any value)", pools[0])]
     if column.identifier or column.name in examination.private:
         ranks = np.r_[0, np.cumsum(np.add.reduceat(counts, starts))] / counts.sum()
-        return [f"ranks {low:.0%} to {high:.0%}" for low, high in pairwise(ranks)], pools
+        return [(f"ranks {ranks[i]:.0%} to {ranks[i + 1]:.0%}", p) for i, p in enumerate(pools)]
 
     drawn = reference.pilot.features.numbers[index]
     drawn = np.sort(drawn[:: len(drawn) // _LABEL_ROWS + 1])
@@ -143,10 +127,11 @@ def _number_bars(
         words = [f"{'above' if low[1] else 'from'} {low[0]}"] if low else []
         words += [f"{'up to' if high[1] else 'below'} {high[0]}"] if high else []
         labels.append(", ".join(words) or "(any value)")
-    return labels, pools
+    return list(zip(labels, pools, strict=True))
 
 
 def variance_explained(components: Components) -> list[float]:
+    """Each component's share of the variance."""
     return [float(variance / components.total_variance) for variance in components.variances]
 
 

@@ -7,7 +7,7 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from pcaqs_airflow.gate.report.model import Report
-from pcaqs_airflow.gate.report.page import charts, formats
+from pcaqs_airflow.gate.report.page import charts, phrases
 
 # How many entries each list shows, which bounds the page at any width of table.
 MOST = {
@@ -22,6 +22,7 @@ MOST = {
 
 
 def render_page(report: Report) -> str:
+    """The report as HTML, in which all text from the data is escaped."""
     page = _template().render(report=report, most=MOST)
     # A name read from a file may hold lone surrogates, which UTF-8 cannot.
     return page.encode(errors="replace").decode()
@@ -37,6 +38,6 @@ def _template() -> Template:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters.update(formats.FILTERS)
+    environment.filters.update(phrases.FILTERS)
     environment.globals["charts"] = charts
     return environment.get_template("page.html")

@@ -23,6 +23,8 @@ _GAUGE_DECADES_BELOW, _GAUGE_DECADES_ABOVE = 3, 1
 
 
 class Bar(NamedTuple):
+    """One label's share of the source and of the sample."""
+
     label: str
     source: float
     sample: float
@@ -46,10 +48,12 @@ def gauge(value: float, limit: float) -> float:
 
 
 def bars(column: ColumnReport) -> list[Bar]:
+    """A column's bars, without its nulls."""
     return list(map(Bar, column.labels, column.source, column.sample))
 
 
 def widest_gap(column: ColumnReport) -> Bar:
+    """The bar, or the nulls, whose share differs most."""
     nulls = Bar("(null)", column.source_nulls, column.sample_nulls)
     return max([*bars(column), nulls], key=_gap)
 
@@ -77,6 +81,7 @@ def null_bars(columns: Sequence[ColumnReport]) -> list[Bar]:
 
 
 def peak(shares: Sequence[Bar]) -> float:
+    """The height of the tallest bar."""
     return max((max(bar.source, bar.sample) for bar in shares), default=0) or 1
 
 

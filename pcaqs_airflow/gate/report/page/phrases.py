@@ -22,6 +22,7 @@ def number(value: float | None) -> str:
 
 
 def counted(value: int, noun: str = "") -> str:
+    """A count, and its noun in the singular or the plural."""
     return f"{value:,} {noun}{'s' * (value != 1)}" if noun else f"{value:,}"
 
 
@@ -38,11 +39,13 @@ def percent(share: float, places: int = 2) -> str:
 
 
 def signed(value: float, places: int = 2) -> str:
+    """A change, with its sign unless it rounds to zero."""
     digits = f"{abs(value):,.{places}f}"
     return digits if not round(value, places) else f"{'+' if value > 0 else _MINUS}{digits}"
 
 
 def times(ratio: float | None) -> str:
+    """A ratio, with a multiplication sign."""
     if ratio is None:
         return _MISSING
     shown = f"{ratio:.1f}" if 1 <= ratio < 10 else number(_two_digits(ratio))
@@ -55,10 +58,12 @@ def factor(value: float) -> str:
 
 
 def error(share: float) -> str:
+    """A relative error, as a percentage of two digits."""
     return f"{number(_two_digits(100 * share)) if share > 1e-8 else 0}%"
 
 
 def duration(seconds: float) -> str:
+    """Seconds, or minutes and seconds."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes:,} min {rest} s" if minutes else f"{seconds:.2f} s"
 
@@ -70,10 +75,12 @@ def clip(text: str, length: int = 100) -> str:
 
 
 def setting(value: Any) -> str:
+    """An option's value, as a user would write it."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def sentence(text: str) -> str:
+    """The text with a capital first letter."""
     return text[:1].upper() + text[1:]
 
 
