@@ -11,6 +11,7 @@ from pcaqs_airflow.core.balance import fit_balancer
 from pcaqs_airflow.core.balance.copies import number_copies, pair_copies
 from pcaqs_airflow.core.balance.effort import Detail
 from pcaqs_airflow.core.balance.geometry import RANK_REACH
+from pcaqs_airflow.core.balance.groups import find_groups
 from pcaqs_airflow.core.balance.kernel_matrix import Ledger, fill_kernel_matrix, nearby_excess
 from pcaqs_airflow.core.balance.objective import Objective
 from pcaqs_airflow.core.balance.ordering import stratum_order, tree_order
@@ -24,7 +25,9 @@ def objective_of(numbers, codes=()):
     rows = numbers.shape[1]
     features = Features(np.float32(numbers), np.uint8(codes).reshape(-1, rows))
     balancer = fit_balancer(features, rows, np.random.default_rng(0))
-    return Objective(features, np.arange(rows), rows // 2, balancer)
+    return Objective(
+        features, find_groups(features, rows // 2, balancer), np.arange(rows), rows // 2, balancer
+    )
 
 
 def mixed_table(columns):
@@ -78,7 +81,7 @@ def test_the_kernel_matrix_is_the_sum_of_its_terms(columns):
     geometry, term = objective.geometry, objective.group_means
     block, weights = objective.block(EVERY_ROW, Detail.MODELS), geometry.weights
     points, (left, right) = block.points.full, block.products
-    assert len(block.cells.index) == 4 + 3 and len(block.groups) == 3
+    assert len(block.cells.ids) == 4 + 3 and len(block.groups) == 3
 
     distances = cdist(points, points)
     shrunk = points * np.minimum(1, geometry.radius / np.linalg.norm(points, axis=1))[:, None]
@@ -156,7 +159,7 @@ def test_copies_pair_up_and_leave_at_most_one_of_each_row():
 def test_stratum_order_shuffles_inside_strata():
     strata = EVERY_ROW % 3 * (2**30 - 1)
 
-    order = stratum_order(strata, np.random.default_rng(4))
+    order = stratum_order(np.zeros(ROWS, np.uint32), strata, np.random.default_rng(4))
 
     assert_array_equal(np.sort(order), EVERY_ROW)
     assert (np.diff(strata[order]) >= 0).all()
@@ -168,7 +171,7 @@ def test_tree_order_sorts_points_on_a_line():
     values = rng.permutation(np.linspace(-1, 1, ROWS))
     points = objective_of(np.stack([values, -values])).points
 
-    order = tree_order(points, EVERY_ROW, 7, 0, rng)
+    order = tree_order(points, EVERY_ROW, 7, np.float32(0), rng)
 
     assert_array_equal(np.sort(order), EVERY_ROW)
     leaves = values.argsort().argsort()[order].reshape(-1, 7)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,7 +27,10 @@ class Balancer:
         value_edges: For each of those, the edges that part its values and its nulls.
         measures: The number columns whose means are balanced inside groups.
         nullable: The number columns that have nulls.
+        calendar_parts: The category columns that are parts of a date, such as its weekday.
         table_rows: How many rows all chunks have together. It sets the effort.
+        oversampling: How many rows this step keeps for each row of the final sample. The more it
+            keeps, the less its balance matters, and the less work it gets.
     """
 
     geometry: Geometry
@@ -34,16 +38,18 @@ class Balancer:
     value_edges: list[NDArray[np.float32]]
     measures: NDArray[np.intp]
     nullable: NDArray[np.intp]
+    calendar_parts: tuple[int, ...]
     table_rows: int
+    oversampling: float = 1
 
     def effort(self, features: Features) -> float:
         """The work to spend for each row of input."""
         columns = len(features.numbers) + len(features.codes) + len(self.nullable)
         return table_effort(self.table_rows, max(columns, LEADING))
 
-    def for_survivors(self, rows: int) -> Balancer:
-        """The balancer for a table thinned to `rows` rows, each of which deserves more work."""
-        return replace(self, table_rows=rows)
+    def for_survivors(self, rows: int, oversampling: float = 1) -> Balancer:
+        """The balancer for one step of thinning, which starts from `rows` rows in all chunks."""
+        return replace(self, table_rows=rows, oversampling=oversampling)
 
     def group_codes(self, features: Features) -> NDArray[np.uint8]:
         """(groups, rows) The codes of the categories, then those of the discrete numbers."""
@@ -52,8 +58,14 @@ class Balancer:
         return np.concatenate([features.codes, *binned])
 
 
-def fit_balancer(pilot: Features, table_rows: int, rng: np.random.Generator) -> Balancer:
-    """Fit to `pilot`, a sample of at least one of a table's `table_rows` rows."""
+def fit_balancer(
+    pilot: Features,
+    table_rows: int,
+    rng: np.random.Generator,
+    *,
+    calendar_parts: Sequence[int] = (),
+) -> Balancer:
+    """Fit to `pilot`, which has at least one of a table's `table_rows` rows, in source order."""
     fit_rows = max(_FEWEST_FIT_ROWS, _FIT_VALUES // max(len(pilot.numbers), LEADING))
     numbers = pilot.numbers.take(np.sort(rng.permutation(len(pilot))[:fit_rows]), axis=1)
     values = [np.unique(column[~np.isnan(column)]) for column in numbers]
@@ -66,5 +78,6 @@ def fit_balancer(pilot: Features, table_rows: int, rng: np.random.Generator) -> 
         value_edges=[np.r_[np.float32(-np.inf), values[column]] for column in discrete],
         measures=np.flatnonzero(distinct > _FEW_VALUES),
         nullable=np.flatnonzero(np.isnan(pilot.numbers).any(axis=1)),
+        calendar_parts=tuple(calendar_parts),
         table_rows=table_rows,
     )

@@ -8,15 +8,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pcaqs_airflow.core.balance.groups import FEWEST_ROWS, GroupColumn
 from pcaqs_airflow.core.jit import kernel
 
 _ONE_WAY_PRIORITY = 1.4
 _TWO_WAY_PRIORITY = 2.0
 _HALF_PRIORITY_FEATURES = 500  # A term with this many features gets half of its priority.
 
-FEWEST_ROWS = 10  # A group or a cell that expects fewer sampled rows is too small to balance.
 _MOST_PAIRS = 136  # These are all the pairs of 17 columns.
 _MOST_CELLS = 2**16
+_LEAST_PAIR_PRIORITY = 0.2  # This leaves out the parts of one date against those of another.
 BATCH = 32  # So many rows of the kernel matrix stay in the processor's cache together.
 _DENSE_SHARE = 1 / 8  # For a larger cell, it is faster to test all rows than to list its own.
 
@@ -25,11 +26,11 @@ class Cells(NamedTuple):
     """Sparse features: in each table, a row adds an amount to one cell.
 
     Attributes:
-        index: (tables, rows) The row's cell. No two tables share a cell.
+        ids: (tables, rows) The row's cell. No two tables share a cell.
         amounts: (tables, rows) The root of the cell's weight, if the cell counts rows.
     """
 
-    index: NDArray[np.uint32]
+    ids: NDArray[np.uint32]
     amounts: NDArray[np.float32]
 
 
@@ -60,13 +61,12 @@ class Tables(NamedTuple):
 def one_way_tables(counts: NDArray[np.int64], priorities: NDArray[np.float64]) -> Tables:
     """Make a table for each column, from the (columns, codes) counts of its codes.
 
-    `priorities` scales each column's weight. A column with 0 gets no table.
+    `priorities` scales each column's weight.
     """
     # These are chi-squared weights: one row too many matters more in a rarer category. Dividing
     # by the root of a table's size gives the least total error when each table counts once.
     shares = counts / counts.sum(axis=1, keepdims=True)
     freedom = np.count_nonzero(shares, axis=1, keepdims=True) - 1
-    freedom[priorities == 0] = 0
     weights = _inverse(shares) * _inverse(np.sqrt(freedom))
     weights *= _ONE_WAY_PRIORITY / max((weights * shares * (1 - shares)).sum(), 1)
     weights *= priorities[:, None]
@@ -74,30 +74,29 @@ def one_way_tables(counts: NDArray[np.int64], priorities: NDArray[np.float64]) -
     return Tables(np.array(layout, np.uint32).reshape(-1, 4), np.sqrt(weights, dtype="f4").ravel())
 
 
-def two_way_tables(codes: NDArray[np.uint8], widths: dict[int, int], size: int) -> Tables:
+def two_way_tables(codes: NDArray[np.uint8], columns: list[GroupColumn], size: int) -> Tables:
     """Cross the grouping columns with each other, for a sample of `size` rows.
 
-    `widths` has the number of codes in each grouping column. A wide table uses the pairs that have
-    the fewest cells, since those are the cheapest to balance.
+    A wide table uses the pairs that have the fewest cells, since those are the cheapest to balance.
     """
-    narrowest = sorted(widths, key=widths.__getitem__)[:_MOST_PAIRS]
-    pairs = sorted(combinations(narrowest, 2), key=lambda pair: widths[pair[0]] * widths[pair[1]])
-    layout, weights, start, score, features = [], [np.empty(0)], 0, 0.0, 0.0
-    for first, second in pairs[:_MOST_PAIRS]:
-        stride, cells = widths[second], widths[first] * widths[second]
-        if start + cells > _MOST_CELLS:
-            break
-        index = codes[first].astype(np.intp) * stride + codes[second]
-        shares = np.bincount(index, minlength=cells) / len(index)
-        worth = worth_balancing(shares * size)
-        if worth.any():
-            layout.append((start, first, stride, second))
-            weights.append(worth * _inverse(shares) / np.sqrt(max(worth.sum(), 1)))
-            score += weights[-1] @ (shares * (1 - shares))
-            start, features = start + cells, features + worth.sum()
-    scale = family_priority(_TWO_WAY_PRIORITY, features) / max(score, 1e-3)
-    amounts = np.sqrt(np.concatenate(weights) * scale, dtype=np.float32)
-    return Tables(np.array(layout, np.uint32).reshape(-1, 4), amounts)
+    pairs = [
+        (a.width * b.width, a.priority * b.priority, a.row, b.width, b.row)
+        for a, b in combinations(columns[:_MOST_PAIRS], 2)
+        if a.priority * b.priority >= _LEAST_PAIR_PRIORITY
+    ]
+    pairs = sorted(pairs, key=lambda pair: pair[0] / pair[1] ** 2)[:_MOST_PAIRS]
+    pairs = pairs[: np.searchsorted(np.cumsum([pair[0] for pair in pairs]), _MOST_CELLS)]
+    sizes, priorities = np.array([pair[0] for pair in pairs], int), [pair[1] for pair in pairs]
+    layout = np.c_[sizes.cumsum() - sizes, np.reshape([pair[2:] for pair in pairs], (-1, 3))]
+    table_of = np.repeat(np.arange(len(pairs)), sizes)
+    shares = _count_cells(codes, layout.astype(np.uint32), len(table_of)) / codes.shape[1]
+
+    worth = worth_balancing(shares * size)
+    live = np.bincount(table_of, worth, len(pairs))
+    weights = worth * _inverse(shares) * (priorities / np.sqrt(np.maximum(live, 1)))[table_of]
+    score = weights @ (shares * (1 - shares))
+    weights *= family_priority(_TWO_WAY_PRIORITY, worth.sum()) / max(score, 1e-3)
+    return Tables(layout[live > 0].astype(np.uint32), np.sqrt(weights, dtype=np.float32))
 
 
 def worth_balancing(expected_rows: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -112,6 +111,19 @@ def family_priority(priority: float, features: float) -> float:
 
 def _inverse(values: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.divide(1, values, out=np.zeros(values.shape), where=values > 0)
+
+
+@kernel
+def _count_cells(
+    codes: NDArray[np.uint8], layout: NDArray[np.uint32], cells: int
+) -> NDArray[np.int32]:
+    counts = np.zeros(cells, np.int32)
+    for table in range(len(layout)):
+        start, stride = layout[table, 0], layout[table, 2]
+        first, second = codes[layout[table, 1]], codes[layout[table, 3]]
+        for row in range(len(first)):
+            counts[start + first[row] * stride + second[row]] += 1
+    return counts
 
 
 @kernel

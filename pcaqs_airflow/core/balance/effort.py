@@ -18,12 +18,17 @@ _ALLOWANCE = 1.5e10
 _BASE_EFFORT = 24
 
 # Work for each row of a split from which a step is worth taking.
-_DETAIL_WORK = (5, 16, 100)
-TREE_WORK = 200
+_GROUPS_WORK = 0.1  # For each of a row's features.
+_LEAST_GROUPS_WORK = 8
+_SMALL_STAKE = 0.025
+_MODELS_WORK = 100
+_TREE_WORK = 200
+_REPEAT_WORK = 100
+_MOST_WALKS = 3
 _SWAP_WORK = 800
 
 _SETUP_WORK = 100_000  # The Python around a split by swaps.
-_FEATURE_WORK = 0.013  # For each pair of rows in a block.
+_FEATURE_WORK = 0.015  # For each pair of rows in a block.
 _PASS_WORK = 0.1  # For each pair of rows in a block.
 _LOOKBACK_WORK = 0.6  # For each pair of rows across blocks.
 _LOOKBACK_SHARE = 0.3
@@ -39,10 +44,20 @@ class Detail(IntEnum):
     SHAPES = 2  # Covariances and histograms.
     MODELS = 3  # Regressions, or the models of the target.
 
-    @classmethod
-    def bought_by(cls, work: float) -> Detail:
-        """The level that `work` for each row pays for."""
-        return cls(sum(work >= price for price in _DETAIL_WORK))
+
+class Walk(NamedTuple):
+    """How hard a split by a walk tries.
+
+    Attributes:
+        by_tree: Whether it pairs the nearest neighbours, and not just the rows of a stratum.
+        passes: How often each pair is visited.
+        partial: Whether it leaves most pairs to chance, and offsets them with the others.
+    """
+
+    detail: Detail
+    by_tree: bool
+    passes: int
+    partial: bool
 
 
 class Search(NamedTuple):
@@ -71,6 +86,19 @@ def split_work(budget: float, stake: float, rows: int) -> float:
     twice the stake of the one before, on half the rows, so the late ones are the thorough ones.
     """
     return budget * math.pow(min(stake, 0.5), 0.75) / rows
+
+
+def plan_walk(work: float, stake: float, features: int) -> Walk:
+    """The walk that `work` for each row pays for. See `plan_search` for `features`."""
+    price = max(_GROUPS_WORK * features, _LEAST_GROUPS_WORK)
+    prices = price, 3 * price - _LEAST_GROUPS_WORK, _MODELS_WORK + 12 * price
+    detail = Detail(sum(work >= level for level in prices))
+    return Walk(
+        detail,
+        by_tree=work >= _TREE_WORK + 20 * price,
+        passes=min(1 + int(work / (_REPEAT_WORK + 20 * price)), _MOST_WALKS),
+        partial=detail == Detail.MEANS and stake < _SMALL_STAKE,
+    )
 
 
 def plan_search(rows: int, work: float, features: int) -> Search | None:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcaqs_airflow.core.balance.cells import BATCH, family_priority, sort_by_cell, worth_balancing
+from pcaqs_airflow.core.balance.groups import GroupColumn
 from pcaqs_airflow.core.jit import kernel
 
 _PRIORITY = 2.0
@@ -44,13 +45,14 @@ class GroupMeans(NamedTuple):
 
 
 def fit_group_means(
-    codes: NDArray[np.uint8], widths: dict[int, int], values: NDArray[np.float32], size: int
+    codes: NDArray[np.uint8], columns: list[GroupColumn], values: NDArray[np.float32], size: int
 ) -> GroupMeans:
-    """Fit for a sample of `size` rows. `widths` has the number of codes in each grouping column."""
+    """Fit for a sample of `size` rows."""
     numbers = values.shape[1]
-    columns = sorted(widths, key=widths.__getitem__)[: numbers and _MOST_FEATURES // numbers]
-    starts = np.cumsum([0, *(widths[column] for column in columns)], dtype=np.uint32)
-    groups = starts[:-1, None] + codes[columns]
+    columns = columns[: numbers and _MOST_FEATURES // numbers]
+    starts = np.cumsum([0, *(column.width for column in columns)], dtype=np.uint32)
+    rows = np.array([column.row for column in columns], np.intp)
+    groups = starts[:-1, None] + codes[rows]
     counts = np.maximum(np.bincount(groups.ravel(), minlength=starts[-1]), 1)[:, None]
     sums, squares = np.zeros((2, starts[-1], numbers))
     _add_moments(groups, values, sums, squares)
@@ -61,12 +63,12 @@ def fit_group_means(
     # The mean of a dominant group follows from the other groups and the table's own mean.
     worth = worth_balancing(shares * size) * (shares < _DOMINANT) * (variances > floor / 100)
     features = worth.sum()
-    for start, stop in pairwise(starts):
-        worth[start:stop] /= np.sqrt(np.maximum(worth[start:stop].sum(axis=0), 1))
+    for column, (start, stop) in zip(columns, pairwise(starts), strict=True):
+        worth[start:stop] *= column.priority / np.sqrt(np.maximum(worth[start:stop].sum(axis=0), 1))
     worth *= family_priority(_PRIORITY, features) / max(worth.sum(), 1e-3)
     weights = worth / shares / np.maximum(variances, floor)
     return GroupMeans(
-        np.array(columns, np.intp),
+        rows,
         starts[:-1, None],
         means.astype(np.float32),
         np.minimum(weights, 1e30).astype(np.float32),

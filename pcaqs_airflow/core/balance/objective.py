@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from pcaqs_airflow.core.balance.balancer import Balancer
 from pcaqs_airflow.core.balance.cells import (
-    FEWEST_ROWS,
     Cells,
     Tables,
     one_way_tables,
@@ -23,6 +22,7 @@ from pcaqs_airflow.core.balance.cells import (
 from pcaqs_airflow.core.balance.effort import Detail
 from pcaqs_airflow.core.balance.geometry import LEADING, Points
 from pcaqs_airflow.core.balance.group_means import GroupMeans, fit_group_means
+from pcaqs_airflow.core.balance.groups import FEWEST_ROWS, Groups, count_codes
 from pcaqs_airflow.core.balance.regression import (
     MOST_NUMBERS,
     Products,
@@ -32,10 +32,8 @@ from pcaqs_airflow.core.balance.regression import (
 from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.jit import kernel
 
-_CODES = 256
 _FIT_ROWS = 16_384
 _REGRESSION_ROWS = 8192
-_DISCRETE_PRIORITY = 0.2  # The ranks already balance most of the counts of a discrete number.
 _TAIL = 0.001  # Values are clipped at this quantile, because no search can offset an outlier.
 
 
@@ -63,7 +61,12 @@ class Objective:
     """
 
     def __init__(
-        self, features: Features, order: NDArray[np.int64], size: int, balancer: Balancer
+        self,
+        features: Features,
+        groups: Groups,
+        order: NDArray[np.int64],
+        size: int,
+        balancer: Balancer,
     ) -> None:
         self.geometry, self._size = balancer.geometry, size
         self.points = self.geometry.points(features.numbers)
@@ -72,29 +75,21 @@ class Objective:
         self._measures = np.arange(LEADING) if wide else balancer.measures
         self._measures_are_axes = wide
 
-        # Rare codes are merged into one, except that a rare category keeps its own count.
-        merged, widths = _merge_rare_codes(
-            balancer.group_codes(features), FEWEST_ROWS * len(features) / size
-        )
-        null_flags = np.isnan(features.numbers[balancer.nullable]).view(np.uint8)
-        self._codes = np.concatenate([merged, features.codes, null_flags])
-        self._widths = {column: int(width) for column, width in enumerate(widths) if width > 1}
-        priorities = np.ones(len(self._codes))
-        priorities[: len(features.codes)] = 0
-        priorities[len(features.codes) : len(merged)] = _DISCRETE_PRIORITY
-        self._one_way = one_way_tables(_count_codes(self._codes), priorities)
+        self._codes, self._columns = groups.codes, groups.columns
+        self._alone = len(groups.counts)
+        self._one_way = one_way_tables(groups.counts, groups.priorities)
 
     @cached_property
     def tables(self) -> Tables:
         """The one-way tables, followed by the two-way tables."""
-        codes = self._codes.take(self._fit_rows, axis=1)
-        return self._one_way.joined(two_way_tables(codes, self._widths, self._size))
+        codes = _gather(self._codes, self._fit_rows)
+        return self._one_way.joined(two_way_tables(codes, self._columns, self._size))
 
     @cached_property
     def group_means(self) -> GroupMeans:
         """The groups in which the means of the measures are balanced."""
-        codes = self._codes.take(self._fit_rows, axis=1)
-        return fit_group_means(codes, self._widths, self._fit_values, self._size)
+        codes = _gather(self._codes, self._fit_rows)
+        return fit_group_means(codes, self._columns, self._fit_values, self._size)
 
     @property
     def cell_count(self) -> int:
@@ -103,14 +98,22 @@ class Objective:
 
     @cached_property
     def feature_count(self) -> int:
-        """How many values describe one row in tables, group means and regressions."""
+        """How many values describe one row in tables and group means."""
         means = len(self.group_means.columns) * self.group_means.means.shape[1]
-        inputs = len(self._regressions.centre) if self._regressions else 0
-        return len(self.tables.layout) + means + inputs
+        return len(self.tables.layout) + means
+
+    def simple_totals(self, signs: NDArray[np.float32]) -> tuple[NDArray[np.float32], ...]:
+        """Add up the features of `Detail.MEANS` over all rows, each multiplied by its sign.
+
+        Returns the totals of the points, and those of the cells of the one-way tables.
+        """
+        counts = count_codes(self._codes[: self._alone], signs).ravel()
+        return (signs * self.points.shrink) @ self.points.full, counts * self._one_way.amounts
 
     def block(self, rows: NDArray[np.int64], detail: Detail) -> Block:
         """Gather the features of `rows`, for the terms that `detail` includes."""
-        points, codes = self.points.take(rows), self._codes.take(rows, axis=1)
+        points = self.points.take(rows)
+        codes = _gather(self._codes[: None if detail else self._alone], rows)
         nothing = np.empty((len(rows), 0), np.float32)
         ranks, groups = np.empty((0, len(rows)), np.uint8), np.empty((0, len(rows)), np.uint32)
         tables, values, products = self._one_way, nothing, Products(nothing, nothing)
@@ -130,7 +133,9 @@ class Objective:
             return None
         some = slice(None, None, max(1, len(self._fit_rows) // _REGRESSION_ROWS))
         codes = self._codes.take(self._fit_rows[some], axis=1)
-        return fit_regressions(codes, list(self._widths), self._fit_values[some, :numbers])
+        return fit_regressions(
+            codes, [column.row for column in self._columns], self._fit_values[some, :numbers]
+        )
 
     @cached_property
     def _limits(self) -> NDArray[np.float32]:
@@ -152,35 +157,14 @@ class Objective:
         return values
 
 
-def _merge_rare_codes(
-    codes: NDArray[np.uint8], fewest: float
-) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    """Number the codes that have `fewest` rows from 0, and give all others the next code.
-
-    Returns the new codes, and how many of them each column has.
-    """
-    counts = _count_codes(codes)
-    common = counts >= fewest
-    new_codes = np.where(common, common.cumsum(axis=1) - 1, common.sum(axis=1, keepdims=True))
-    merged = np.empty_like(codes)
-    _recode(codes, new_codes.astype(np.uint8), merged)
-    return merged, np.where(counts > 0, new_codes, 0).max(axis=1) + 1
-
-
 @kernel
-def _recode(codes: NDArray[np.uint8], new_codes: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
+def _gather(codes: NDArray[np.uint8], rows: NDArray[np.int64]) -> NDArray[np.uint8]:
+    """This is `codes.take(rows, axis=1)`, which NumPy does several times slower."""
+    gathered = np.empty((len(codes), len(rows)), np.uint8)
     for column in range(len(codes)):
-        for row in range(codes.shape[1]):
-            out[column, row] = new_codes[column, codes[column, row]]
-
-
-@kernel
-def _count_codes(codes: NDArray[np.uint8]) -> NDArray[np.int64]:
-    counts = np.zeros((len(codes), _CODES), np.int64)
-    for row in range(codes.shape[1]):
-        for column in range(len(codes)):
-            counts[column, codes[column, row]] += 1
-    return counts
+        for place in range(len(rows)):
+            gathered[column, place] = codes[column, np.uint64(rows[place])]
+    return gathered
 
 
 @kernel

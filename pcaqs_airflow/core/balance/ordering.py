@@ -14,8 +14,13 @@ _ROW_MASK = 2**_ROW_BITS - 1
 _PROBES = 64  # Pairs of rows that estimate a node's widest direction.
 
 
-def stratum_order(strata: NDArray[np.integer], rng: np.random.Generator) -> NDArray[np.int64]:
-    """List all rows by stratum, and in random order inside each stratum."""
+def stratum_order(
+    combinations: NDArray[np.uint32], strata: NDArray[np.integer], rng: np.random.Generator
+) -> NDArray[np.int64]:
+    """List all rows by combination of groups, then by stratum, and then in random order."""
+    if strata.max() >= len(strata):
+        strata = np.unique(strata, return_inverse=True)[1]
+    strata = combinations * np.int64(strata.max() + 1) + strata.astype(np.int64)
     row_bits = len(strata).bit_length()
     random_bits = 63 - row_bits - int(strata.max()).bit_length()
     keys = rng.integers(2**random_bits, size=len(strata)) | strata.astype(np.int64) << random_bits
@@ -23,7 +28,7 @@ def stratum_order(strata: NDArray[np.integer], rng: np.random.Generator) -> NDAr
 
 
 def tree_order(
-    points: Points, rows: NDArray[np.int64], leaf: int, blur: float, rng: np.random.Generator
+    points: Points, rows: NDArray[np.int64], leaf: int, blur: np.float32, rng: np.random.Generator
 ) -> NDArray[np.int64]:
     """Cut `rows` across their widest direction, again and again, into runs of `leaf` rows."""
     rows = rng.permutation(rows)  # Ties must not be decided by the position in the table.
@@ -33,7 +38,7 @@ def tree_order(
     keys = padded[: len(rows)]
     keys[:] = np.arange(len(rows))
     for level in range(depth, 0, -1):
-        _project(leading, shrink, keys, leaf << level, np.float32(blur))
+        _project(leading, shrink, keys, leaf << level, blur)
         padded.reshape(-1, leaf << level).sort()
         keys &= _ROW_MASK
     return rows[keys]

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from pcaqs_airflow.core.balance.balancer import Balancer
 from pcaqs_airflow.core.balance.copies import number_copies, pair_copies
-from pcaqs_airflow.core.balance.effort import TREE_WORK, Detail, plan_search, split_work
+from pcaqs_airflow.core.balance.effort import Detail, Walk, plan_search, plan_walk, split_work
+from pcaqs_airflow.core.balance.groups import find_groups
 from pcaqs_airflow.core.balance.objective import Objective
 from pcaqs_airflow.core.balance.ordering import stratum_order, tree_order
 from pcaqs_airflow.core.balance.swaps import split_by_swaps
@@ -17,10 +18,14 @@ from pcaqs_airflow.core.balance.walk import halve_by_walk
 from pcaqs_airflow.core.features import Features
 
 _EXACT_HALVINGS = 3
+_NEGLIGIBLE = 2e-4  # So few rows, as a share of the variance, are chosen at random.
 _LEAST_STAKE = 2e-5  # A halving that matters less than this is left to chance.
 # Among fewer different rows, a search would find the same split for every seed. The sample would
 # then be as unbalanced as it can be in whatever the objective does not measure.
 _FEWEST_SEARCHED = 20
+_FEW_DISTINCT = 400
+_SHUFFLE_REACH = 32
+_LIGHT_WALK = Walk(Detail.GROUPS, by_tree=False, passes=1, partial=False)
 
 
 def balanced_rows(
@@ -51,17 +56,20 @@ def balanced_rows(
 
     # If more than half are wanted, it is easier to choose the rows to leave out.
     fewer = min(size, total - size)
-    rows = stratum_order(strata, rng)
+    groups = find_groups(features, fewer, balancer)
+    rows = stratum_order(groups.combinations(), strata, rng)
+    copies = number_copies(features, rows)
     halver = _Halver(
-        Objective(features, rows, fewer, balancer),
-        number_copies(features, rows),
+        Objective(features, groups, rows, fewer, balancer),
+        copies,
+        copies is not None and copies.max() < min(_FEW_DISTINCT, total * 2 / 3),
         balancer.effort(features) * total,
         rng,
     )
     # A size that is not a power of two of the rows takes many more halvings, which all add error.
     # They cost least when they come early, so the last few halvings are made to fit exactly.
     factor = 2 ** min((total // fewer).bit_length() - 1, _EXACT_HALVINGS)
-    variance = fewer * (1 - fewer / total)
+    variance = fewer * (balancer.oversampling - fewer / total)
     rows = halver.select(rows, fewer * factor, variance * factor**2)
     chosen = np.zeros(total, np.bool_)
     chosen[halver.select(rows, fewer, variance)] = True
@@ -72,6 +80,7 @@ def balanced_rows(
 class _Halver:
     objective: Objective
     copies: NDArray[np.int64] | None
+    few_distinct: bool
     budget: float
     rng: np.random.Generator
 
@@ -80,8 +89,8 @@ class _Halver:
         if 2 * wanted > len(rows):
             left_out = self.select(rows, len(rows) - wanted, variance)
             return rows[~np.isin(rows, left_out, kind="table")]
-        if wanted == 0:
-            return rows[:0]
+        if wanted <= _NEGLIGIBLE * variance:
+            return rows[np.sort(self.rng.choice(len(rows), wanted, replace=False))]
         rows, marked = self._halve(rows, wanted**2 / len(rows) / variance)
         half = rows.compress(marked == marked[self.rng.integers(len(rows))])
         return self.select(half, wanted, variance)
@@ -93,7 +102,17 @@ class _Halver:
         pairs, single = (rows[:0], rows) if self.copies is None else pair_copies(self.copies, rows)
         if stake < _LEAST_STAKE or len(single) < _FEWEST_SEARCHED:
             return np.r_[pairs, self.rng.permutation(single)], self._toss(len(rows))
-        single, marked = self._search(single, split_work(self.budget, stake, len(single)))
+        if self.few_distinct:
+            # A thorough search would find much the same split for every seed. A walk in random
+            # order balances the rows left over, and still leaves most of the split to chance.
+            single = self.rng.permutation(single)
+            marked = halve_by_walk(self.objective, single, _LIGHT_WALK, self.rng)
+        else:
+            if len(pairs) >= len(single):
+                # The rows left over would be in the same order for every seed.
+                nearby = np.arange(len(single)) + _SHUFFLE_REACH * self.rng.random(len(single))
+                single = single[nearby.argsort()]
+            single, marked = self._search(single, stake)
         return np.r_[pairs, single], np.r_[self._toss(len(pairs)), marked]
 
     def _toss(self, count: int) -> NDArray[np.bool_]:
@@ -104,14 +123,16 @@ class _Halver:
         return marked
 
     def _search(
-        self, rows: NDArray[np.int64], work: float
+        self, rows: NDArray[np.int64], stake: float
     ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         objective, rng = self.objective, self.rng
+        work = split_work(self.budget, stake, len(rows))
         search = plan_search(len(rows), work, objective.feature_count)
         if search is None:
-            if work >= TREE_WORK:
+            walk = plan_walk(work, stake, objective.feature_count)
+            if walk.by_tree:
                 rows = tree_order(objective.points, rows, 2, objective.geometry.blur, rng)
-            return rows, halve_by_walk(objective, rows, Detail.bought_by(work), rng)
+            return rows, halve_by_walk(objective, rows, walk, rng)
         rows = tree_order(objective.points, rows, search.block, objective.geometry.blur, rng)
         return rows, split_by_swaps(
             objective, rows, len(rows) // 2, search, objective.geometry.weights, rng

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from pcaqs_airflow.core.balance.effort import Detail
+from pcaqs_airflow.core.balance.effort import Walk
 from pcaqs_airflow.core.balance.geometry import LEADING, RANKS, Weights
 from pcaqs_airflow.core.balance.group_means import GroupMeans
 from pcaqs_airflow.core.balance.objective import Block, Objective
@@ -23,33 +23,57 @@ _LAGS = LEADING // 2 + 1
 # The walk has no distance terms, so covariances and ranks must do their work as well.
 _COVARIANCE_BOOST = 3
 _RANK_BOOST = 12
+_PARTIAL_STEP = 8  # A partial walk visits one of this many pairs.
+_FEWEST_FOR_PARTIAL = 8000
 
 Totals = tuple[NDArray[np.float32], ...]
 
 
 def halve_by_walk(
-    objective: Objective, rows: NDArray[np.int64], detail: Detail, rng: np.random.Generator
+    objective: Objective, rows: NDArray[np.int64], walk: Walk, rng: np.random.Generator
 ) -> NDArray[np.bool_]:
     """Mark one row of each consecutive pair of `rows`. An odd last row stays unmarked."""
-    marked = np.zeros(len(rows), np.bool_)
-    jitter = (rng.random(len(rows) // 2, np.float32) - 0.5) * _JITTER
+    pairs = rows[: len(rows) // 2 * 2].reshape(-1, 2)
+    signs = np.zeros(len(pairs), np.float32)  # 1 marks the first row, and -1 the second.
     weights = objective.geometry.weights.times(0, 0, 1, _COVARIANCE_BOOST, _RANK_BOOST)
-    groups = objective.group_means
-    for start in range(0, len(rows), _SLAB):
-        block = objective.block(rows[start : start + _SLAB], detail)
-        if not start:
-            # For each term, the weighted sum of the marked rows minus that of the unmarked rows.
-            shapes = (
-                block.points.full.shape[1],
-                _LAGS * LEADING,
-                (len(block.ranks), RANKS // 2),
-                objective.cell_count,
-                groups.means.shape,
-                [side.shape[1] for side in block.products],
-            )
-            totals = tuple(np.zeros(shape, np.float32) for shape in shapes)
-        _walk(block, groups, weights, totals, jitter[start // 2 :], marked[start:])
+    totals = _empty_totals(objective.block(rows[:2], walk.detail), objective)
+    walked = np.arange(len(pairs))
+    if walk.partial and len(pairs) > _FEWEST_FOR_PARTIAL:
+        # Adding up the rows in table order is several times faster than walking through them.
+        walked = rng.permutation(walked[::_PARTIAL_STEP])
+        signs[:] = 2 * rng.integers(2, size=len(pairs), dtype=np.int8) - 1
+        signs[walked] = 0
+        row_signs = np.zeros(len(objective.points.full), np.float32)
+        row_signs[pairs[:, 0]], row_signs[pairs[:, 1]] = signs, -signs
+        sums, cells = objective.simple_totals(row_signs)
+        totals[0][:], totals[3][: len(cells)] = weights.mean * sums, cells
+
+    jitter = (rng.random(len(walked), np.float32) - 0.5) * _JITTER
+    decided, order, threshold = signs[walked], pairs.take(walked, axis=0).ravel(), 0.0
+    for _ in range(walk.passes):
+        leans = 0.0
+        for start in range(0, len(order), _SLAB):
+            block = objective.block(order[start : start + _SLAB], walk.detail)
+            state = jitter[start // 2 :], decided[start // 2 :]
+            leans += _walk(block, objective.group_means, weights, totals, threshold, *state)
+        threshold = threshold or leans / len(walked)
+    signs[walked] = decided
+    marked = np.zeros(len(rows), np.bool_)
+    marked[:-1:2], marked[1::2] = signs > 0, signs < 0
     return marked
+
+
+def _empty_totals(block: Block, objective: Objective) -> Totals:
+    """For each term, the weighted sum of the marked rows minus that of the unmarked rows."""
+    shapes = (
+        block.points.full.shape[1],
+        _LAGS * LEADING,
+        (len(block.ranks), RANKS // 2),
+        objective.cell_count,
+        objective.group_means.means.shape,
+        [side.shape[1] for side in block.products],
+    )
+    return tuple(np.zeros(shape, np.float32) for shape in shapes)
 
 
 @kernel
@@ -58,10 +82,15 @@ def _walk(
     term: GroupMeans,
     weights: Weights,
     totals: Totals,
+    threshold: float,
     jitter: NDArray[np.float32],
-    marked: NDArray[np.bool_],
-) -> None:
-    """All terms are written out in one function, because a call for each pair would be slow."""
+    signs: NDArray[np.float32],
+) -> float:
+    """Decide each pair of the block, and return the sum of the sizes of their leans.
+
+    A pair that was decided in an earlier pass is taken back and decided again, if it adds more than
+    `threshold` to the imbalance. All terms are written out here, because calls would be slow.
+    """
     (points, leading, shrink), ranks, (cells, amounts), groups, values, (left, right) = block
     sums, squares, rank_totals, cell_totals, group_totals, products = totals
     means, group_weights, balanced = term.means, term.weights, term.balanced
@@ -76,7 +105,8 @@ def _walk(
             for k in range(leading.shape[1] // 2):
                 wrapped[row, LEADING + k] = leading[row, k] * factor
 
-    for pair in range(len(points) // 2):
+    pair, leans = 0, 0.0
+    while pair < len(points) // 2:
         a, b = 2 * pair, 2 * pair + 1
         x, y, x_shrink, y_shrink = wrapped[a], wrapped[b], shrink[a], shrink[b]
 
@@ -105,8 +135,14 @@ def _walk(
             for k in range(len(ranks)):
                 lean += rank_totals[k, ranks[k, a] >> 1] - rank_totals[k, ranks[k, b] >> 1]
 
-        marked[a], marked[b] = lean < 0, not lean < 0
-        sign = np.float32(1 if lean < 0 else -1)
+        if signs[pair] == 0:
+            sign = signs[pair] = np.float32(1 if lean < 0 else -1)
+            pair, leans = pair + 1, leans + abs(lean)
+        elif signs[pair] * lean > threshold:
+            sign, signs[pair] = -signs[pair], 0
+        else:
+            pair += 1
+            continue
 
         for k in range(len(sums)):
             sums[k] += sign * weights.mean * (points[a, k] * x_shrink - points[b, k] * y_shrink)
@@ -133,3 +169,4 @@ def _walk(
             for k in range(len(ranks)):
                 rank_totals[k, ranks[k, a] >> 1] += sign * weights.rank
                 rank_totals[k, ranks[k, b] >> 1] -= sign * weights.rank
+    return leans
