@@ -123,12 +123,27 @@ def take_rows(data: pa.Table, rows: NDArray[np.integer]) -> pa.Table:
 
 
 def take_values(column: pa.Array, rows: pa.Array) -> pa.Array:
+    """`column.take(rows)`, also for the types that Arrow cannot take from."""
+    if column.type in (pa.string_view(), pa.binary_view()):
+        return _take_views(column, rows)
     try:
         return column.take(rows)
-    except pa.ArrowNotImplementedError:  # Arrow has no `take` for views, nested or not.
-        if column.type in (pa.string_view(), pa.binary_view()):
-            return column.cast(pa.large_binary()).take(rows).cast(column.type)
+    except pa.ArrowNotImplementedError:  # Views inside nested values.
         return pa.concat_arrays([column[row : row + 1] for row in rows.to_pylist()])
+
+
+def _take_views(column: pa.Array, rows: pa.Array) -> pa.Array:
+    """Take the 16-byte views, and then copy only their text, so that no other row's text stays."""
+    _, views, *text = column.buffers()
+    if not len(column):
+        return pa.nulls(len(rows), column.type)
+    places = rows.fill_null(0).to_numpy().astype(np.int64) + column.offset
+    taken = pa.py_buffer(
+        np.frombuffer(views, "V16", column.offset + len(column))[places].view("u1")
+    )
+    valid = column.is_valid().take(rows).fill_null(False).buffers()[1]
+    shared = pa.Array.from_buffers(column.type, len(rows), [valid, taken, *text])
+    return shared.cast(pa.large_binary()).cast(column.type)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ keeps more than its share. These survivors are pooled and thinned again, until t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -30,9 +31,9 @@ from pcaqs_airflow.sampling.quotas import Quotas
 from pcaqs_airflow.sampling.target import fit_balancers
 from pcaqs_airflow.sampling.working_columns import GROUP
 
-# A chunk keeps this many survivors for each sampled row, but a share of its rows within the range.
+# A chunk is halved until about this many rows are left for each sampled row, but only so often.
 _SURVIVORS_PER_ROW = 6
-_SURVIVING_SHARES = (1 / 64, 1 / 12)
+_FEWEST_HALVINGS, _MOST_HALVINGS = 4, 6
 _FEW_CHUNKS = 8
 
 
@@ -158,16 +159,18 @@ def _shares(
     held = tallies.totals(len(groups.quotas))
     factor = _survivor_factor(table, int(groups.quotas.sum()), int(held[groups.quotas > 0].sum()))
     rng = stream(context.config.seed, f"{context.folder} shares", level)
-    return tallies.share_out(np.minimum(held, groups.quotas * factor), rng)
+    return tallies.share_out(np.minimum(held, (groups.quotas * factor).astype(np.int64)), rng)
 
 
-def _survivor_factor(table: Table, size: int, rows: int) -> int:
+def _survivor_factor(table: Table, size: int, rows: int) -> float:
     """How many of `rows` to keep for each sampled row. At 1, the sample is taken at once."""
     chunks = len(table.chunk_sizes)
-    if chunks == 1 or 2 * size >= rows:
+    if chunks == 1 or not size:
         return 1
+    # Exact halvings cost least, so an odd share is left for the pool, where few rows remain.
+    halvings = round(math.log2(rows / size / _SURVIVORS_PER_ROW))
+    factor = rows / size / 2 ** min(max(halvings, _FEWEST_HALVINGS), _MOST_HALVINGS)
     # Each chunk rounds its rare categories by itself. A last halving in one pool evens that out.
-    if chunks <= _FEW_CHUNKS and 2 * size <= row_count(table) / chunks:
-        return max(2, rows // 64 // size)
-    rate = size / rows
-    return max(int(np.clip(_SURVIVORS_PER_ROW * rate, *_SURVIVING_SHARES) / rate + 1e-9), 1)
+    if chunks <= _FEW_CHUNKS and 2 * size <= min(row_count(table) / chunks, rows / 2):
+        return max(factor, 2)
+    return factor if factor >= 2 else 1

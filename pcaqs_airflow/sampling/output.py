@@ -12,6 +12,7 @@ from pcaqs_airflow.config import SamplingConfig
 from pcaqs_airflow.core.allocation import Counts
 from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.io.encoding import plain
+from pcaqs_airflow.io.retyping import conform
 from pcaqs_airflow.io.scratch import ScratchTable
 from pcaqs_airflow.io.table import Chunk
 from pcaqs_airflow.sampling.classes import Classes
@@ -75,8 +76,9 @@ class Publishable:
             columns[name] = pa.DictionaryArray.from_arrays(
                 indices.combine_chunks(), values, ordered=kind.ordered
             )
-        return pa.Table.from_arrays(
-            [columns[name] for name in self.schema.names], schema=self.schema
+        # Text may have been read as a dictionary, which is faster.
+        return conform(
+            pa.table({name: columns[name] for name in self.schema.names}), self.schema, {}
         )
 
 
