@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 import pcaqs_airflow
 from benchmarks.exact import ExactScorer
 from benchmarks.synthetic import synthetic_table
-from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config import SamplingConfig
 from pcaqs_airflow.core.design import Design
 from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.fidelity.comparison import CALIBRATED, Comparison, NullDistribution
@@ -32,7 +32,7 @@ from pcaqs_airflow.engines import ThreadEngine, single_threaded_blas
 from pcaqs_airflow.gate.examination import compare_views, examine
 from pcaqs_airflow.gate.repeats import find_repeats
 from pcaqs_airflow.io.table import MemoryTable
-from pcaqs_airflow.pipeline.compare import build_reference
+from pcaqs_airflow.pipeline.reference import build_reference
 from pcaqs_airflow.sampling.profile import profile_table
 
 Tables = dict[str, pd.DataFrame]
@@ -47,10 +47,10 @@ class Bench:
     """One table's reference, and any number of samples judged against it."""
 
     def __init__(self, frame: pd.DataFrame, seed: int = 0) -> None:
-        table, settings = MemoryTable(_arrow(frame)), Settings(seed=seed)
+        table, config = MemoryTable(_arrow(frame)), SamplingConfig(seed=seed)
         engine = ThreadEngine(1)
-        survey = profile_table(table, settings, engine)
-        self.reference = build_reference(table, survey, settings, engine)
+        profile = profile_table(table, config, engine)
+        self.reference = build_reference(table, profile, config, engine)
         self.features = self.encode(frame)
         self._chances: dict[int, NullDistribution] = {}
 
@@ -86,7 +86,7 @@ def generated_tables() -> Tables:
 
 
 def false_alarms(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
-    """Honest random samples. The largest size gets a fifth of the trials."""
+    """Random samples. The largest size gets a fifth of the trials."""
     for name, frame in tables.items():
         bench, rng, row = Bench(frame), np.random.default_rng(1), {}
         for size, count in ((100, trials), (1000, trials), (50_000, trials // 5)):
@@ -127,7 +127,7 @@ def guided_alarms(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
 
 
 def design_alarms(tables: Tables, trials: int) -> Iterator[dict[str, object]]:
-    """Honest samples with weights: all of a 2% class, and 1,000 rows of the rest."""
+    """Random samples with weights: all of a 2% class, and 1,000 rows of the rest."""
     for name, whole in tables.items():
         frame = _cut(whole, 20_000)
         bench, rng = Bench(frame), np.random.default_rng(2)
@@ -265,7 +265,7 @@ def _reversed(sample: pd.DataFrame, name: str) -> pd.DataFrame:
 
 # Each takes a random sample, in random order, of twice the rows that it returns.
 GROUP_FAULTS: dict[str, Callable[[pd.DataFrame], pd.DataFrame]] = {
-    "honest": lambda s: s[:FAULT_ROWS],
+    "no fault": lambda s: s[:FAULT_ROWS],
     "shuffled on number": lambda s: _reversed(s[:FAULT_ROWS], "band"),
     "shuffled on category": lambda s: _reversed(s[:FAULT_ROWS], "channel"),
     "relabelled on number": lambda s: s[:FAULT_ROWS].replace({"band": {"a": "c", "c": "a"}}),

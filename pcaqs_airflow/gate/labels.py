@@ -29,13 +29,15 @@ def category_name(examination: Examination, index: int, code: int) -> str | None
     reference = examination.reference
     column = reference.encoding.columns[index]
     assert isinstance(column, CategoryColumn)
-    least = max(LEAST_NAMED_ROWS, LEAST_NAMED_SHARE * reference.rows)
-    rare = reference.summary.cells[index, code] < least and not column.part
-    # A bucket pools values, so its count does not show that any one of them is common.
-    pooled = code >= column.first_bucket or not column.values_of(code)
-    if rare or pooled or column.name in examination.private:
+    counts, values = reference.summary.cells[index], column.values_of(code)
+    least = 1 if column.part else max(LEAST_NAMED_ROWS, LEAST_NAMED_SHARE * reference.rows)
+    if counts[code] < least or len(values) != 1 or column.name in examination.private:
         return None
-    text = column.values_of(code)[0].encode(errors="surrogateescape").decode(errors="replace")
+    # A bucket's count is that of its one known value only if few rows have unknown values.
+    buckets = range(column.first_bucket, column.code_count)
+    if code in buckets and sum(counts[b] for b in buckets if not column.values_of(b)) > least / 10:
+        return None
+    text = values[0].encode(errors="surrogateescape").decode(errors="replace")
     return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 3]}..."
 
 

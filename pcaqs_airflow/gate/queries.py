@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from pcaqs_airflow.core.features import NULL_CODE
 from pcaqs_airflow.core.fidelity.summary import GROUP_CELLS, Summary
 from pcaqs_airflow.gate.examination import Examination
 from pcaqs_airflow.gate.labels import LEAST_NAMED_ROWS
 from pcaqs_airflow.gate.report.model import QueryError
-from pcaqs_airflow.io.encoding import CategoryColumn, plain_type
+from pcaqs_airflow.io.encoding import NumberColumn, plain_type
 
 Array = NDArray[np.float64]
 
@@ -100,21 +101,19 @@ def _answers(
 
     for group, by in enumerate(bins.grouping.tolist()):
         grouping = columns[by]
-        # A bucket is no group that a query can name.
-        named = (
-            min(grouping.first_bucket, GROUP_CELLS)
-            if isinstance(grouping, CategoryColumn)
-            else GROUP_CELLS
-        )
-        counts = summary.cells[by, :named]
+        # A bucket is a group only if it stands for a value that the first pilot missed.
+        named = [
+            cell
+            for cell in range(min(bins.width, GROUP_CELLS))
+            if isinstance(grouping, NumberColumn) or cell == NULL_CODE or grouping.values_of(cell)
+        ]
+        counts = summary.cells[by, named]
         spread = np.sqrt(np.where(counts >= least, counts * (total - counts), np.nan).clip(0))
         yield ("count", None, grouping.label, 1.0), factor * counts, spread
         for index, place in enumerate(bins.averaged.tolist()):
             if place != by and columns[place].name not in {*times, *examination.private}:
-                count, sums, squares = summary.group_sums[
-                    group, :named, 3 * index : 3 * index + 3
-                ].T
-                means, variances = moments(place, count, sums, squares)
+                count, *sums = summary.group_sums[group, named, 3 * index : 3 * index + 3].T
+                means, variances = moments(place, count, *sums)
                 column = reference.encoding.numbers[place]
                 spread = np.sqrt(variances * total / np.maximum(count, 1))
                 yield ("average", column.label, grouping.label, column.scale), means, spread

@@ -25,11 +25,11 @@ def compare_tables(
     profile = profile_table(source, settings, engine)
     reference = build_reference(source, profile, settings, engine)
     report = gate.judge(reference, sample, source=source).report
-    pin = getattr(source, "snapshot", None)
+    snapshot = getattr(source, "snapshot", None)
     return replace(
         report,
         variance_explained=variance_explained(profile.components),
-        source_version=pin.version if pin else None,
+        source_version=snapshot.version if snapshot else None,
     )
 
 

@@ -198,3 +198,17 @@ def test_a_new_partition_is_not_drift(start, name, keys, passed):
     with nullcontext() if passed else pytest.raises(GateRefusedError, match=f"'{name}' has drift"):
         run_stages(job, last="validate")
     assert (f"'{name}' changed most" in report_of(job).drift.summary) != passed
+
+
+def test_the_report_names_the_categories_of_a_sorted_table(start, small_chunks):
+    regions = np.repeat([f"region {number}" for number in range(20)], 1000)
+    job = start(mixed_table(20_000).append_column("region", [regions]))
+    run_stages(job, last="validate")
+    report = report_of(job)
+    column = next(column for column in report.columns if column.name == "region")
+    assert len(column.labels) > 10  # Two values that share a bucket are pooled.
+    assert all(
+        share == 0.05
+        for label, share in zip(column.labels, column.source, strict=True)
+        if label != "(other)"
+    )

@@ -13,7 +13,7 @@ from great_expectations.expectations.registry import list_registered_expectation
 
 from pcaqs_airflow.config import GateConfig
 from pcaqs_airflow.errors import SettingsError, did_you_mean
-from pcaqs_airflow.gate.gx.suite_file import suite_entries
+from pcaqs_airflow.gate.suite_file import suite_entries
 from pcaqs_airflow.storage import Connections
 
 _DESCRIPTIVE_KEYS = ("meta", "notes", "description", "severity")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from pcaqs_airflow.core.features import FIRST_CATEGORY_CODE, NULL_CODE
+from pcaqs_airflow.core.features import NULL_CODE
 from pcaqs_airflow.core.fidelity.binning import column_cells
 from pcaqs_airflow.core.fidelity.view import View
 from pcaqs_airflow.core.pca import Components
@@ -86,9 +86,13 @@ def _heights(bars: Bars, shares: Array) -> list[float]:
 
 
 def _category_bars(examination: Examination, index: int, column: CategoryColumn) -> Bars:
-    codes = FIRST_CATEGORY_CODE + np.arange(len(column.vocabulary))[:_MOST_CATEGORY_BARS]
-    names = {code: category_name(examination, index, code) for code in codes.tolist()}
-    named = {code: name for code, name in names.items() if name is not None}
+    counts = examination.reference.summary.cells[index, : column.code_count]
+    codes = np.arange(len(counts)) if column.part else np.argsort(-counts, kind="stable")
+    names = (
+        (code, category_name(examination, index, code))
+        for code in codes[counts[codes] > 0].tolist()
+    )
+    named = dict(islice(((c, name) for c, name in names if name is not None), _MOST_CATEGORY_BARS))
     rest = np.setdiff1d(np.arange(1, examination.reference.bins.width), list(named))
     other = "(other)" if column.vocabulary else "(any value)"
     return [*((name, np.array([code])) for code, name in named.items()), (other, rest)]
