@@ -289,7 +289,12 @@ def test_text_of_few_values_can_stay_in_its_dictionaries(bench, tmp_path, kind):
     few, many = ["a", "bb", None] * 1000, [f"word {row}" for row in range(3000)]
     data = pa.table({"few": pa.array(few, kind), "many": many})
     write(tmp_path / "a.parquet", data, row_group_size=1000)
-    write(tmp_path / "b.parquet", data.slice(0, 9), use_dictionary=False)
+    write(
+        tmp_path / "b.parquet",
+        data.slice(0, 9),
+        use_dictionary=False,
+        column_encoding="DELTA_BYTE_ARRAY",
+    )
     write(tmp_path / "c.parquet", {"many": ["x"]})
     table = bench.snapshot(tmp_path, where="many <> 'word 1'")
     rows = rows_of(table.with_dictionaries())

@@ -178,9 +178,7 @@ def test_empty_tables_have_their_columns(bench, tmp_path, iceberg):
 
 def test_iceberg_follows_its_schemas_evolution(bench, iceberg):
     uri, catalog = iceberg
-    data = pa.table(
-        {"n": pa.array([1, 2], pa.int32()), "a": [2, 3], "s": [[{"x": 3, "y": 4}], None]}
-    )
+    data = pa.table({"n": pa.array([1, 2], pa.int32()), "a": [2, 3], "s": [[{"x": 3, "y": 4}], []]})
     table = catalog.create_table("db.t", data.schema)
     table.append(data)
     with table.update_schema() as update:
@@ -190,7 +188,7 @@ def test_iceberg_follows_its_schemas_evolution(bench, iceberg):
         update.add_column("a", StringType()).add_column(("s", "element", "y"), StringType())
     new = {"n": 2**40, "s": [{"z": 5, "y": "b"}], "a": "c"}
     table.append(pa.Table.from_pylist([new], table.schema().as_arrow()))
-    old = [{"n": 1, "s": [{"z": 3, "y": None}], "a": None}, {"n": 2, "s": None, "a": None}]
+    old = [{"n": 1, "s": [{"z": 3, "y": None}], "a": None}, {"n": 2, "s": [], "a": None}]
     assert later_rows(bench.snapshot(uri("t"))).to_pylist() == [*old, new]
     assert bench.read(uri("t"), where="a IS NULL").to_pylist() == old
 

@@ -70,16 +70,6 @@ class Scan:
                 found = np.flatnonzero(matches(rows.select(self._compared)))
                 yield take_rows(rows.select(self._kept), found)
 
-    def extract(self, pieces, schema, folder, engine, version):  # type: ignore[no-untyped-def]
-        file = DataFile(version, 0, "")
-        table = self.extract_files([file], lambda _: pieces, schema, folder, engine)
-        return replace(
-            table,
-            snapshot=replace(
-                table.snapshot, version=version + (", filtered" if self._filter else "")
-            ),
-        )
-
 
 def changed_files(
     files: Sequence[DataFile], config: SourceConfig, previous: Snapshot | None

@@ -10,10 +10,9 @@ from threading import Lock
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pcaqs_airflow.io.files.data_file import DataFile, Piece, RowGroup
+from pcaqs_airflow.io.files.data_file import Piece, RowGroup
 from pcaqs_airflow.io.files.opening import opened
 from pcaqs_airflow.io.parquet.calendar import in_present_calendar, julian_columns
-from pcaqs_airflow.io.retyping import conform as conform
 from pcaqs_airflow.io.retyping import is_text
 from pcaqs_airflow.storage import Location
 
@@ -81,6 +80,12 @@ def leaf_indices(parquet: pq.ParquetFile, names: Collection[str]) -> list[int]:
     return [index for index, path in enumerate(parquet.reader.column_paths) if path[0] in names]
 
 
+def undecoded(parquet: pq.ParquetFile, piece: Piece, leaves: list[int]) -> list[int]:
+    """Those of the text columns `leaves` that Arrow can read as dictionaries."""
+    groups = [parquet.metadata.row_group(group.index) for group in piece.groups]
+    return [i for i in leaves if not any("DELTA" in str(g.column(i).encodings) for g in groups)]
+
+
 def read_groups(
     location: Location,
     piece: Piece,
@@ -99,21 +104,12 @@ def read_groups(
             for f in stored
             if is_text(f.type) and pa.types.is_dictionary(types.get(f.name, f.type))
         ]:
-            parquet = reopen(read_dictionary=leaf_indices(parquet, encoded))
+            parquet = reopen(
+                read_dictionary=undecoded(parquet, piece, leaf_indices(parquet, encoded))
+            )
         leaves, julian = leaf_indices(parquet, types), julian_columns(parquet).intersection(types)
         # Groups are read one at a time, since Arrow cannot join nested dictionaries across them.
         for group in piece.groups:
             size = batch_rows if streamed else group.stored
             for read in parquet.reader.iter_batches(size, [group.index], leaves, use_threads=False):
                 yield group, in_present_calendar(read, julian, notes, location)
-
-
-SnapshotFile = DataFile
-
-
-class FileReader:
-    def __init__(self, root: Location) -> None:
-        self.root = root
-
-    def check_unchanged(self, file: DataFile) -> None:
-        file.check_unchanged(self.root)

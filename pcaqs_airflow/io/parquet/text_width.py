@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pcaqs_airflow.io.files.data_file import Piece
-from pcaqs_airflow.io.parquet.files import leaf_indices, open_piece
+from pcaqs_airflow.io.parquet.files import leaf_indices, open_piece, undecoded
 from pcaqs_airflow.io.retyping import byte_lengths, leaf_values, variable_bytes_per_row
 from pcaqs_airflow.storage import Location
 
@@ -96,7 +96,8 @@ def decoded_width(location: Location, piece: Piece, suspect: Suspect) -> float:
         open_piece(location, piece, streamed=True) as reopen,
         suppress(pa.ArrowNotImplementedError),
     ):
-        parquet = reopen(read_dictionary=[suspect.leaf], buffer_size=2**14)
+        leaves = undecoded(reopen(), piece, [suspect.leaf])
+        parquet = reopen(read_dictionary=leaves, buffer_size=2**14)
         group = parquet.metadata.row_group(suspect.group)
         is_cheap = (
             group.column(suspect.leaf).total_compressed_size < _CHEAP_BYTES_PER_ROW * group.num_rows
