@@ -1,6 +1,8 @@
 """The manual's examples run, and its links and tables match the code."""
 
+import doctest
 import importlib.util
+import inspect
 import re
 import shlex
 from pathlib import Path
@@ -10,6 +12,7 @@ import pytest
 from airflow.sdk import DAG
 from click.testing import CliRunner
 
+from pcaqs_airflow import api
 from pcaqs_airflow.cli import main
 from pcaqs_airflow.config import OPTIONS
 from pcaqs_airflow.demo import write_flights
@@ -71,3 +74,13 @@ def test_every_option_is_documented_as_it_is_declared():
     assert [
         name for name, option in OPTIONS.items() if f"`{name}` | {option.help}" not in text
     ] == []
+
+
+def test_run_has_a_keyword_for_every_option():
+    assert inspect.signature(api.run).parameters.keys() - {"progress", "misspelled"} == {*OPTIONS}
+
+
+def test_the_examples_in_the_docstrings_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    failed, tried = doctest.testmod(api)
+    assert (failed, tried > 10) == (0, True)

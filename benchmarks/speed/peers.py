@@ -25,11 +25,11 @@ def pandas(folder: str, out: str) -> None:
     pd.read_parquet(folder).sample(frac=0.05, random_state=0).to_parquet(out, index=False)
 
 
-def duckdb(folder: str, out: str) -> None:
+def duckdb(folder: str, out: str, rate: str = "0.05") -> None:
     import duckdb
 
     duckdb.read_parquet(f"{folder}/*.parquet").query(
-        "source", "SELECT * FROM source USING SAMPLE 5 PERCENT (reservoir, 0)"
+        "source", f"SELECT * FROM source USING SAMPLE {100 * float(rate):g} PERCENT (reservoir, 0)"
     ).write_parquet(out)
 
 
