@@ -5,12 +5,12 @@ import json
 import pyarrow.parquet as pq
 import pytest
 
-from pcaqs_airflow.config import STAGES, Settings
+from pcaqs_airflow.config import STAGES, OutputConfig
 from pcaqs_airflow.errors import ArtifactError
 from pcaqs_airflow.pipeline import Job, run_job, run_stage
 from pcaqs_airflow.runs.history import list_runs
 from pcaqs_airflow.runs.publications import last_publication
-from pcaqs_airflow.runs.rollback import rollback
+from pcaqs_airflow.runs.rollback import roll_back
 from pcaqs_airflow.storage import locate
 from tests.faults.targets import S3Connections
 from tests.fixtures.stored_run import BUCKET, FOLDER, OPTIONS, RUN, restore
@@ -59,5 +59,5 @@ def test_it_is_the_next_runs_baseline_and_can_be_restored(connections):
     assert drift["baseline_run"] == RUN and drift["status"] != "unavailable"
     assert not rows_at("destination", connections).equals(stored)
 
-    rollback(Settings.parse({n: OPTIONS[n] for n in ("workdir", "destination")}), None, connections)
+    roll_back(OutputConfig(destination=OPTIONS["destination"]), job.run.workdir, None, connections)
     assert rows_at("destination", connections).equals(stored)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import click
 from pcaqs_airflow import __version__
 from pcaqs_airflow.cli.options import gather, output_options, setting_options
 from pcaqs_airflow.cli.terminal import session, show
-from pcaqs_airflow.cli.text import describe_run
+from pcaqs_airflow.cli.text import describe_plan, describe_run
 from pcaqs_airflow.cli.validator import early_validator
 from pcaqs_airflow.cli.workdir_commands import history, prune, rollback, tag
 from pcaqs_airflow.config import OPTIONS, Settings
@@ -44,6 +45,24 @@ def run(as_json: bool, quiet: bool, **given: Any) -> None:
     pcaqs run --config job.yaml
     """
     _run_job(given, as_json, quiet)
+
+
+@main.command()
+@click.argument("source", required=False)
+@click.argument("destination", required=False)
+@setting_options(OPTIONS)
+@output_options
+def plan(as_json: bool, quiet: bool, **given: Any) -> None:
+    """Say what run would read and replace, and estimate how many rows are enough.
+
+    It takes the options of run, and writes nothing. DESTINATION and the size may be left out.
+    """
+    with session(as_json, quiet) as progress:
+        settings = Settings.parse(gather(given, OPTIONS))
+        from pcaqs_airflow.pipeline.plan import plan_job
+
+        result = plan_job(settings, AirflowConnections(), progress)
+    show(asdict(result), describe_plan(result), as_json)
 
 
 @main.command()

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pcaqs_airflow.pipeline.plan import Plan
 
 _METRIC_NAMES = {"energy": "energy distance", "mmd": "MMD", "kl": "KL"}
 
@@ -33,13 +36,59 @@ def describe_history(runs: Sequence[Mapping[str, Any]]) -> str:
             ("run", "as of", "status", "rows", "source rows", "energy gain", "MMD gain", "tags")
         ]
         rows += [_history_row(run) for run in mine]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = _aligned(rows)
         for place, run in enumerate(mine, start=1):
             lines[place] += "".join(f"\n    {reason}" for reason in run["reasons"])
         title = next((run["destination"] for run in mine if run["destination"]), "nothing")
         blocks.append("\n".join([f"Job {job}, which publishes {title}", *lines]))
     return "\n\n".join(blocks)
+
+
+def describe_plan(plan: Plan) -> str:
+    """A dry run's findings, with its estimates last."""
+    reads = plan.reads
+    copied = f"{reads.rows_copied:,} rows, about {_megabytes(reads.bytes_copied)}, to the workdir"
+    lines = [
+        f"Source: {plan.source}, with {plan.source_rows:,} rows",
+        f"Reads: {reads.rows_read:,} rows, about {_megabytes(reads.bytes_read)}",
+        f"Copies: {copied if reads.rows_copied else 'nothing; the source is read in place'}",
+        *([f"Sample: about {plan.rows:,} rows"] if plan.rows else []),
+        *([f"Destination: {plan.destination}", f"Replaces: {plan.replaces}"] * bool(plan.replaces)),
+        *plan.notes,
+    ]
+    columns = [(name, each["type"][:30], each["role"]) for name, each in plan.columns.items()]
+    blocks = [lines, _aligned([("column", "type", "role"), *columns])]
+    blocks += [["SQL:", *reads.sql]] if reads.sql else []
+    blocks += [_estimates(plan)] if plan.estimates else []
+    return "\n\n".join(map("\n".join, blocks))
+
+
+def _estimates(plan: Plan) -> list[str]:
+    def error(ours: float | None, random: float | None) -> str:
+        return "-" if ours is None or random is None else f"{100 * ours:.2g}% ({100 * random:.2g}%)"
+
+    rows = [("rows", "totals", "group averages", plan.loss or "")]
+    rows += [
+        (
+            f"{size.rows:,}" + "*" * size.extrapolated,
+            error(size.total_error, size.random_total_error),
+            error(size.group_error, size.random_group_error),
+            f"{size.model_loss:.4g}" if size.model_loss is not None else "-" * bool(plan.loss),
+        )
+        for size in plan.estimates
+    ]
+    title = f"Estimates from a pilot of {plan.pilot_rows:,} rows: typical error (a random sample's)"
+    footnote = "* The pilot is too small for this size, so the gain of a smaller one is assumed."
+    return [title, *_aligned(rows), *[footnote] * plan.estimates[-1].extrapolated]
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"
 
 
 def _history_row(run: Mapping[str, Any]) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ import click
 from pcaqs_airflow.cli.options import gather, output_options, setting_options
 from pcaqs_airflow.cli.terminal import session, show
 from pcaqs_airflow.cli.text import describe_history
-from pcaqs_airflow.config import RunConfig, Settings
+from pcaqs_airflow.config import OutputConfig, RunConfig
 from pcaqs_airflow.config.uses import IDLE_HOURS, KEEP_RUNS, default_workdir
 from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.provider.connections import AirflowConnections
@@ -79,15 +79,14 @@ def tag(run_id: str, name: str, delete: bool, as_json: bool, quiet: bool, **give
 def rollback(run_id: str | None, as_json: bool, quiet: bool, **given: Any) -> None:
     """Publish to DESTINATION again a sample that passed earlier."""
     with session(as_json, quiet):
-        from pcaqs_airflow.runs.rollback import rollback
+        from pcaqs_airflow.runs.rollback import roll_back
         from pcaqs_airflow.runs.tags import run_of_tag
         from pcaqs_airflow.storage import locate
 
-        options = {"workdir": default_workdir(), **gather(given, _ROLLBACK_OPTIONS)}
-        settings, connections = Settings.parse(options), AirflowConnections()
-        if run_id:
-            run_id = run_of_tag(locate(options["workdir"], connections), run_id)
-        result = rollback(settings, run_id, connections)
+        options, connections = gather(given, _ROLLBACK_OPTIONS), AirflowConnections()
+        workdir = locate(options.pop("workdir", None) or default_workdir(), connections)
+        run_id = run_id and run_of_tag(workdir, run_id)
+        result = roll_back(OutputConfig.parse(options), workdir, run_id, connections)
     restored = f"the {result['rows']:,} rows of run {result['run']}"
     show(result, f"{result['destination']} now holds {restored}.", as_json)
 

@@ -8,20 +8,14 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from pcaqs_airflow.config import OutputConfig, Settings
+from pcaqs_airflow.config import OutputConfig
 from pcaqs_airflow.errors import DestinationError, SettingsError
 from pcaqs_airflow.io.registry import destination_name, open_sink
 from pcaqs_airflow.io.sink import ExistingOutput, ShouldWrite, Sink, StagedSample
 from pcaqs_airflow.runs import publications as record
 from pcaqs_airflow.runs.history import Run, list_runs
 from pcaqs_airflow.runs.staging import load_staged
-from pcaqs_airflow.storage import Connections, Location, locate
-
-
-def rollback(settings: Settings, run_id: str | None, connections: Connections) -> dict[str, Any]:
-    """`roll_back`, for a job's settings."""
-    workdir = locate(settings.require("workdir"), connections)
-    return roll_back(settings, workdir, run_id, connections)
+from pcaqs_airflow.storage import Connections, Location
 
 
 def roll_back(
