@@ -5,10 +5,11 @@ import json
 import pyarrow.parquet as pq
 import pytest
 
-from pcaqs_airflow.config import STAGES, OutputConfig
+from pcaqs_airflow.config import STAGES, OutputConfig, Settings
 from pcaqs_airflow.errors import ArtifactError
 from pcaqs_airflow.pipeline import Job, run_job, run_stage
 from pcaqs_airflow.runs.history import list_runs
+from pcaqs_airflow.runs.prune import prune
 from pcaqs_airflow.runs.publications import last_publication
 from pcaqs_airflow.runs.rollback import roll_back
 from pcaqs_airflow.storage import locate
@@ -61,3 +62,15 @@ def test_it_is_the_next_runs_baseline_and_can_be_restored(connections):
 
     roll_back(OutputConfig(destination=OPTIONS["destination"]), job.run.workdir, None, connections)
     assert rows_at("destination", connections).equals(stored)
+
+
+def test_a_dated_destination_continues_its_job_which_is_then_pruned(connections):
+    changes = {"destination": f"s3://lake@{BUCKET}/next.parquet", "as_of": "2030-01-02"}
+    job = Job.standalone(Settings.parse({**OPTIONS, **changes}), connections)
+    stored = list_runs(job.run.workdir)[0]
+    if stored.manifests["fit_pca"].format_version == 1:  # Later formats know a named job.
+        assert job.run.job == stored.job
+    run_job(job := Job.of(job.settings, "job/next", connections))
+    assert [run.id for run in job.published_runs()] == ["next", "stored"]
+    assert prune(job.run.workdir, connections, keep=1, idle_hours=0).deleted == [RUN]
+    assert not stored.folder.location.files()

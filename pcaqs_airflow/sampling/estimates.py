@@ -10,6 +10,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 import numpy as np
 import pyarrow as pa
@@ -23,8 +24,10 @@ from pcaqs_airflow.io.encoding import Encoding, number_arrays, plain_type
 from pcaqs_airflow.sampling.in_memory import draw_in_memory
 
 Floats = NDArray[np.float64]
-Rows = NDArray[np.integer]
+Rows = NDArray[np.int64]
 
+_UNSET = ["rows", "min_per_class", "class_rates", "allocation", "splits", "split_column"]
+_UNSET += ["incremental", "full_refresh"]
 _DRAWS = 4
 _MODELS = 2
 _MOST_COLUMNS = 30
@@ -76,7 +79,7 @@ def estimate_sizes(
         totals, groups = (np.ma.mean(np.ma.stack(e) ** 2, 0) for e in zip(*errors, strict=True))
         loss = None
         if config.target and tried == size < count:
-            loss = np.mean([_loss(pilot, encoding, config, *draw) for draw in drawn[:_MODELS]])
+            loss = fmean(_loss(pilot, encoding, config, *draw) for draw in drawn[:_MODELS])
         estimates.append(
             SizeEstimate(
                 size,
@@ -85,7 +88,7 @@ def estimate_sizes(
                 _median_root(groups * scale),
                 _median_root(queries.group_variances * spread),
                 tried < size,
-                loss and float(loss),
+                loss,
             )
         )
     return estimates
@@ -144,12 +147,11 @@ def _draws(
     pilot: pa.Table, size: int, config: SamplingConfig, engine: Engine
 ) -> list[tuple[Rows, Floats]]:
     """Samples and their weights, without the options that set a size of their own."""
-    plain = ("rows", "min_per_class", "class_rates", "splits", "split_column", "allocation")
-    unset = {
-        name: getattr(SamplingConfig, name) for name in (*plain, "incremental", "full_refresh")
+    options = {
+        name: getattr(config, name) for name in SamplingConfig.options() if name not in _UNSET
     }
-    options = {name: getattr(config, name) for name in SamplingConfig.options()} | unset
-    simple, draws = SamplingConfig(**options | {"rate": size / len(pilot)}), []
+    options["rate"] = size / len(pilot)
+    simple, draws = SamplingConfig(**options), list[tuple[Rows, Floats]]()
     for seed in stream(config.seed, "estimates").integers(2**32, size=_DRAWS):
         with _unlogged():
             rows, added = draw_in_memory(pilot, replace(simple, seed=int(seed)), engine)
