@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -31,9 +31,11 @@ from pcaqs_airflow.sampling.quotas import Quotas
 from pcaqs_airflow.sampling.target import fit_balancers
 from pcaqs_airflow.sampling.working_columns import GROUP
 
-# A chunk is halved until about this many rows are left for each sampled row, but only so often.
-_SURVIVORS_PER_ROW = 6
-_FEWEST_HALVINGS, _MOST_HALVINGS = 4, 6
+# The full read halves each chunk this often. It goes on while there are ample survivors for each
+# sampled row.
+_USUAL_HALVINGS, _MOST_HALVINGS = 4, 6
+_AMPLE_SURVIVORS = 16
+_POOL_THINNING = 4
 _FEW_CHUNKS = 8
 
 
@@ -57,11 +59,18 @@ class Selector:
     purpose: str
 
     @classmethod
-    def fit(cls, context: DrawContext, rows: int, purpose: str) -> Selector:
-        """The selector for a table of `rows` rows."""
-        balancers = fit_balancers(context.profile, context.config, rows)
+    def fit(
+        cls, context: DrawContext, rows: int, purpose: str, oversampling: float = 1
+    ) -> Selector:
+        """The selector for a table of `rows` rows. See `Balancer` for `oversampling`."""
+        balancers = fit_balancers(context.profile, context.config, rows, oversampling)
         components, seed = context.profile.components, context.config.seed
         return cls(components, context.grid, balancers, seed, f"{context.folder} {purpose}")
+
+    def for_survivors(self, rows: int, oversampling: float, level: int) -> Selector:
+        """The selector for one level of pooled survivors."""
+        balancers = [balancer.for_survivors(rows, oversampling) for balancer in self.balancers]
+        return replace(self, balancers=balancers, purpose=f"{self.purpose} {level}")
 
     def select(
         self, guides: Features, groups: NDArray, quotas: Counts, splits: NDArray, *position: int
@@ -93,8 +102,8 @@ def thin_table(
     """Read the table, and store its survivors. Also return what the observers saw."""
     config, store, folder, groups = context.config, context.store, context.folder, quotas.groups
     encoding = context.profile.encoding if observers else context.profile.encoding.guides()
-    selector = Selector.fit(context, row_count(table), "thinning")
-    shares = _shares(table, context, quotas.tallies, groups, level=0)
+    shares, oversampling = _shares(table, context, quotas.tallies, groups, level=0)
+    selector = Selector.fit(context, row_count(table), "thinning", oversampling)
 
     def thin(
         read: Callable[[], RowGroups],
@@ -121,20 +130,22 @@ def finish_thinning(
     survivors: Survivors, stored: ScratchTable, context: DrawContext
 ) -> ScratchTable:
     """Thin the survivors, which are the files of `stored`, until only the sample is left."""
-    level, table = 0, stored
+    level, table, selector = 0, stored, None
     while row_count(table) > survivors.groups.quotas.sum():
         level += 1
-        survivors = _thin_pools(survivors, table, context, level)
+        selector = selector or Selector.fit(context, row_count(table), "pooling")
+        survivors = _thin_pools(survivors, table, selector, context, level)
         table = context.table(survivors.files)
     return table
 
 
 def _thin_pools(
-    survivors: Survivors, table: ScratchTable, context: DrawContext, level: int
+    survivors: Survivors, table: ScratchTable, selector: Selector, context: DrawContext, level: int
 ) -> Survivors:
     store, folder, groups = context.store, context.folder, survivors.groups
-    selector = Selector.fit(context, row_count(table), f"thinning {level}")
-    shares = _shares(table, context, survivors.tallies.pooled(table.ranges), groups, level)
+    tallies = survivors.tallies.pooled(table.ranges)
+    shares, oversampling = _shares(table, context, tallies, groups, level)
+    selector = selector.for_survivors(row_count(table), oversampling, level)
 
     def thin(present: Counts, wanted: Counts, chunk: Chunk, guides: Features) -> ScratchFile:
         places = np.searchsorted(present, chunk.data[GROUP].to_numpy())
@@ -154,23 +165,28 @@ def _survivors(files: list[ScratchFile | None], shares: Tallies, groups: Groups)
 
 def _shares(
     table: Table, context: DrawContext, tallies: Tallies, groups: Groups, level: int
-) -> Tallies:
-    """How many rows of each group each chunk keeps in this round."""
-    held = tallies.totals(len(groups.quotas))
-    factor = _survivor_factor(table, int(groups.quotas.sum()), int(held[groups.quotas > 0].sum()))
+) -> tuple[Tallies, float]:
+    """How many rows of each group each chunk keeps, and how many that is for each sampled row."""
+    held = tallies.totals(len(groups.quotas)) * (groups.quotas > 0)
+    kept = surviving_rows(held, groups.quotas, len(table.chunk_sizes), pooled=level > 0)
     rng = stream(context.config.seed, f"{context.folder} shares", level)
-    return tallies.share_out(np.minimum(held, (groups.quotas * factor).astype(np.int64)), rng)
+    return tallies.share_out(kept, rng), max(kept.sum() / max(groups.quotas.sum(), 1), 1)
 
 
-def _survivor_factor(table: Table, size: int, rows: int) -> float:
-    """How many of `rows` to keep for each sampled row. At 1, the sample is taken at once."""
-    chunks = len(table.chunk_sizes)
-    if chunks == 1 or not size:
-        return 1
-    # Exact halvings cost least, so an odd share is left for the pool, where few rows remain.
-    halvings = round(math.log2(rows / size / _SURVIVORS_PER_ROW))
-    factor = rows / size / 2 ** min(max(halvings, _FEWEST_HALVINGS), _MOST_HALVINGS)
-    # Each chunk rounds its rare categories by itself. A last halving in one pool evens that out.
-    if chunks <= _FEW_CHUNKS and 2 * size <= min(row_count(table) / chunks, rows / 2):
-        return max(factor, 2)
-    return factor if factor >= 2 else 1
+def surviving_rows(held: Counts, quotas: Counts, chunks: int, *, pooled: bool) -> Counts:
+    """How many of the rows `held` by each group survive the next step of thinning.
+
+    Most of a sample's error comes from its last halvings, and a halving is better the more rows it
+    sees together. So the rows are pooled again and again, and the last pools are only halved.
+    """
+    ratio = held.sum() / max(quotas.sum(), 1)
+    if chunks == 1 or ratio < (3 if pooled else 4):
+        return quotas
+    if pooled:
+        return np.minimum(held, quotas << max(1, int(math.log2(ratio / _POOL_THINNING))))
+    # Exact halvings cost least, so the full read makes only those.
+    halvings = min(int(math.log2(ratio / 2)), _USUAL_HALVINGS)
+    halvings = max(halvings, min(int(math.log2(ratio / _AMPLE_SURVIVORS)), _MOST_HALVINGS))
+    if halvings < _USUAL_HALVINGS - 1 and chunks > _FEW_CHUNKS:
+        return quotas  # It would cost too much to store so many rows, and each chunk gives plenty.
+    return np.clip(2 * quotas, held >> halvings, held)

@@ -2,27 +2,49 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from pcaqs_airflow.config import SamplingConfig
-from pcaqs_airflow.core.balance import Balancer, fit_balancer
+from pcaqs_airflow.core.balance import Balancer, Target, fit_balancer, fit_importance
 from pcaqs_airflow.core.randomness import stream
 from pcaqs_airflow.engines import single_threaded_blas
+from pcaqs_airflow.io.encoding import Encoding
 from pcaqs_airflow.io.table import Chunk
 from pcaqs_airflow.sampling.profile import TableProfile
 from pcaqs_airflow.sampling.splits import fixed_splits, split_shares, training_split
 from pcaqs_airflow.sampling.weights import Sizes, column_sizes
 from pcaqs_airflow.sampling.working_columns import SIZE
 
+# A step that keeps many rows for each sampled row, and reads many, cannot afford the guide models.
+_MOST_GUIDED_OVERSAMPLING = 4
+_FEW_ROWS = 1_000_000
 
-def fit_balancers(profile: TableProfile, config: SamplingConfig, rows: int) -> list[Balancer]:
-    """A balancer for each split, for a table of `rows` rows."""
+
+def fit_balancers(
+    profile: TableProfile, config: SamplingConfig, rows: int, oversampling: float
+) -> list[Balancer]:
+    """A balancer for each split, for a table of `rows` rows.
+
+    Only the training split is drawn for the target, so that evaluation splits stay neutral.
+    """
+    guides = profile.encoding.guides()
     pilot = profile.encoding.guides_of(profile.pilot.features)
+    guided = oversampling <= _MOST_GUIDED_OVERSAMPLING or rows <= _FEW_ROWS
     with single_threaded_blas():
-        plain = fit_balancer(pilot, rows, stream(config.seed, "balancer"))
-    return [plain] * len(split_shares(config))
+        training = fit_balancer(
+            pilot,
+            rows,
+            stream(config.seed, "balancer"),
+            calendar_parts=[row for row, column in enumerate(guides.categories) if column.part],
+            target=_find_target(guides, config) if guided else None,
+        ).for_survivors(rows, oversampling)
+    balancers = [replace(training, guides=None)] * len(split_shares(config))
+    balancers[training_split(config)] = training
+    return balancers
 
 
 def sizes_for(schema: pa.Schema, profile: TableProfile, config: SamplingConfig) -> Sizes | None:
@@ -31,6 +53,8 @@ def sizes_for(schema: pa.Schema, profile: TableProfile, config: SamplingConfig) 
         sizes = column_sizes(SIZE)
     elif config.weights:
         sizes = column_sizes(config.weights)
+    elif config.importance:
+        sizes = _importance(profile, config)
     else:
         return None
     if not (config.importance and config.splits):
@@ -40,3 +64,22 @@ def sizes_for(schema: pa.Schema, profile: TableProfile, config: SamplingConfig) 
         return np.where(fixed_splits(chunk, config) == training_split(config), sizes.of(chunk), 1)
 
     return Sizes(sizes.columns, only_for_training)
+
+
+def _importance(profile: TableProfile, config: SamplingConfig) -> Sizes:
+    guides = profile.encoding.guides()
+    if (target := _find_target(guides, config)) is None:
+        return Sizes([], lambda chunk: np.ones(len(chunk.data)))
+    pilot = profile.encoding.guides_of(profile.pilot.features)
+    with single_threaded_blas():
+        importance = fit_importance(pilot, target, stream(config.seed, "importance"))
+    return Sizes(guides.names, lambda chunk: importance(guides.encode(chunk.data)))
+
+
+def _find_target(guides: Encoding, config: SamplingConfig) -> Target | None:
+    """None without a target, if it is constant or empty, or in a table of entities."""
+    for is_category, columns in enumerate((guides.numbers, guides.categories)):
+        for row, column in enumerate(columns):
+            if column.name == config.target:
+                return Target(bool(is_category), row)
+    return None

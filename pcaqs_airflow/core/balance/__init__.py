@@ -6,5 +6,6 @@ the size is reached. docs/selection.md explains the method.
 
 from pcaqs_airflow.core.balance.balancer import Balancer, fit_balancer
 from pcaqs_airflow.core.balance.rounds import balanced_rows
+from pcaqs_airflow.core.balance.target import Importance, Target, fit_importance
 
-__all__ = ["Balancer", "balanced_rows", "fit_balancer"]
+__all__ = ["Balancer", "Importance", "Target", "balanced_rows", "fit_balancer", "fit_importance"]

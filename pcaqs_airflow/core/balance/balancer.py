@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from pcaqs_airflow.core.balance.effort import table_effort
 from pcaqs_airflow.core.balance.geometry import LEADING, Geometry, bin_numbers, fit_geometry
+from pcaqs_airflow.core.balance.gradients import Guides, fit_guides
+from pcaqs_airflow.core.balance.target import Target
 from pcaqs_airflow.core.features import Features
 
 _MOST_GROUP_VALUES = 125  # A number column with more distinct values does not act as a group.
@@ -28,6 +30,7 @@ class Balancer:
         measures: The number columns whose means are balanced inside groups.
         nullable: The number columns that have nulls.
         calendar_parts: The category columns that are parts of a date, such as its weekday.
+        guides: Models of the target, whose gradients are balanced too.
         table_rows: How many rows all chunks have together. It sets the effort.
         oversampling: How many rows this step keeps for each row of the final sample. The more it
             keeps, the less its balance matters, and the less work it gets.
@@ -39,6 +42,7 @@ class Balancer:
     measures: NDArray[np.intp]
     nullable: NDArray[np.intp]
     calendar_parts: tuple[int, ...]
+    guides: Guides | None
     table_rows: int
     oversampling: float = 1
 
@@ -64,6 +68,7 @@ def fit_balancer(
     rng: np.random.Generator,
     *,
     calendar_parts: Sequence[int] = (),
+    target: Target | None = None,
 ) -> Balancer:
     """Fit to `pilot`, which has at least one of a table's `table_rows` rows, in source order."""
     fit_rows = max(_FEWEST_FIT_ROWS, _FIT_VALUES // max(len(pilot.numbers), LEADING))
@@ -79,5 +84,6 @@ def fit_balancer(
         measures=np.flatnonzero(distinct > _FEW_VALUES),
         nullable=np.flatnonzero(np.isnan(pilot.numbers).any(axis=1)),
         calendar_parts=tuple(calendar_parts),
+        guides=target and fit_guides(pilot, target, rng),
         table_rows=table_rows,
     )

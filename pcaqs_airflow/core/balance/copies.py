@@ -23,10 +23,10 @@ def number_copies(features: Features, order: NDArray[np.int64]) -> NDArray[np.in
     """
     if len(order) > 2 * _PROBED_ROWS:
         runs = order[: len(order) // 32 * 32].reshape(32, -1)[:, : _PROBED_ROWS // 32]
-        probed = np.sort(_hashes(features.take(np.sort(runs, axis=None))))
+        probed = np.sort(row_hashes(features.take(np.sort(runs, axis=None))))
         if np.mean(probed[1:] == probed[:-1]) < _FEWEST_COPIES:
             return None
-    distinct, numbers = np.unique(_hashes(features), return_inverse=True)
+    distinct, numbers = np.unique(row_hashes(features), return_inverse=True)
     return numbers if len(distinct) < len(numbers) else None
 
 
@@ -51,8 +51,8 @@ def pair_copies(
     return pairs[:paired], single
 
 
-def _hashes(features: Features) -> NDArray[np.uint64]:
-    """A collision only pairs two different rows, which changes no probability."""
+def row_hashes(features: Features) -> NDArray[np.uint64]:
+    """Hash each row. A collision only pairs two different rows, which changes no probability."""
     hashes = np.zeros(len(features), np.uint64)
     for column in (*features.numbers.view(np.uint32), *features.codes):
         hashes ^= hashes >> np.uint64(29)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pcaqs_airflow.core.balance.balancer import Balancer
 from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.jit import kernel
+
+if TYPE_CHECKING:
+    from pcaqs_airflow.core.balance.balancer import Balancer
 
 FEWEST_ROWS = 10  # A group or a cell that expects fewer sampled rows is too small to balance.
 

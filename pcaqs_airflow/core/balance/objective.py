@@ -21,6 +21,7 @@ from pcaqs_airflow.core.balance.cells import (
 )
 from pcaqs_airflow.core.balance.effort import Detail
 from pcaqs_airflow.core.balance.geometry import LEADING, Points
+from pcaqs_airflow.core.balance.gradients import Residuals
 from pcaqs_airflow.core.balance.group_means import GroupMeans, fit_group_means
 from pcaqs_airflow.core.balance.groups import FEWEST_ROWS, Groups, count_codes
 from pcaqs_airflow.core.balance.regression import (
@@ -69,6 +70,9 @@ class Objective:
         balancer: Balancer,
     ) -> None:
         self.geometry, self._size = balancer.geometry, size
+        self.guides, self._features = balancer.guides, features
+        self._residuals: Residuals | None = None
+        self._places = np.full(len(features) if self.guides else 0, -1)
         self.points = self.geometry.points(features.numbers)
         self._fit_rows = np.sort(order[:: max(1, len(order) // max(_FIT_ROWS, 2 * size))])
         wide = len(balancer.measures) > LEADING
@@ -94,7 +98,7 @@ class Objective:
     @property
     def cell_count(self) -> int:
         """How many cells all tables have together."""
-        return len(self.tables.amounts)
+        return len(self.tables.amounts) + (len(self.guides.amounts) if self.guides else 0)
 
     @cached_property
     def feature_count(self) -> int:
@@ -122,9 +126,22 @@ class Objective:
             values = self._values(points)
         if detail >= Detail.SHAPES:
             ranks = self.geometry.ranks(points)
-        if detail >= Detail.MODELS and self._regressions:
+        cells = tables.cells(codes)
+        if detail >= Detail.MODELS and self.guides and self._residuals:
+            products = self.guides.linear.products(self._features.take(rows))
+            residuals = Residuals(*(part[:, self._places[rows]] for part in self._residuals))
+            gradients = self.guides.cells(residuals, len(tables.amounts))
+            cells = Cells(*map(np.vstack, zip(cells, gradients, strict=True)))
+        elif detail >= Detail.MODELS and self._regressions:
             products = self._regressions.products(codes, values)
-        return Block(points, ranks, tables.cells(codes), groups, values, products)
+        return Block(points, ranks, cells, groups, values, products)
+
+    def run_guides(self, rows: NDArray[np.int64]) -> None:
+        """Run the target's tree models on `rows`, before blocks of them are asked for."""
+        if self.guides and (self._places[rows] < 0).any():
+            rows = np.sort(rows)
+            self._residuals = self.guides.residuals(self._features.take(rows))
+            self._places[:], self._places[rows] = -1, np.arange(len(rows))
 
     @cached_property
     def _regressions(self) -> Regressions | None:

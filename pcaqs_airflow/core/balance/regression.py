@@ -84,10 +84,13 @@ def fit_regressions(
     return unscaled._replace(limit=limit, scale=(priority / score) ** 0.5)
 
 
-def fit_whitening(design: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+def fit_whitening(
+    design: NDArray[np.float32], ridge: float = 0, spare: int = 0
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     """Return the mean of a (rows, inputs) design, and the matrix that whitens the centred rows.
 
-    The matrix is padded with zeros to a multiple of eight columns, which is faster in the walk.
+    `ridge` is added to each direction's variance. The matrix gets at least `spare` columns of
+    zeros, and is padded to a multiple of eight columns, which is faster in the walk.
     """
     centre = design.mean(axis=0, dtype=np.float64)
     deviations = design.std(axis=0, dtype=np.float64)
@@ -95,8 +98,10 @@ def fit_whitening(design: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDA
     standard = (design - centre) / deviations
     variances, axes = np.linalg.eigh(standard.T @ standard / len(design))
     kept = variances > _COLLINEAR
-    whitening = axes[:, kept] / np.sqrt(variances[kept]) / deviations[:, None]
-    return centre.astype("f4"), np.pad(whitening, ((0, 0), (0, -kept.sum() % 8))).astype("f4")
+    whitening = axes[:, kept] / np.sqrt(variances[kept] + ridge) / deviations[:, None]
+    return centre.astype("f4"), np.pad(
+        whitening, ((0, 0), (0, spare + -(kept.sum() + spare) % 8))
+    ).astype("f4")
 
 
 def _design(

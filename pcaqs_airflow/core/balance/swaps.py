@@ -43,6 +43,7 @@ def split_by_swaps(
     early, although a few swaps can balance them. Blocks are therefore annealed with less weight on
     those terms. Nothing will offset the last block, so it is then polished under the full weights.
     """
+    objective.run_guides(rows)
     marked = np.empty(len(rows), np.bool_)
     share = np.float32(size / len(rows))
     buffer = np.empty(search.block**2, np.float32)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from pcaqs_airflow.core.balance.effort import Walk
+from pcaqs_airflow.core.balance.effort import Detail, Walk
 from pcaqs_airflow.core.balance.geometry import LEADING, RANKS, Weights
 from pcaqs_airflow.core.balance.group_means import GroupMeans
 from pcaqs_airflow.core.balance.objective import Block, Objective
@@ -33,6 +33,8 @@ def halve_by_walk(
     objective: Objective, rows: NDArray[np.int64], walk: Walk, rng: np.random.Generator
 ) -> NDArray[np.bool_]:
     """Mark one row of each consecutive pair of `rows`. An odd last row stays unmarked."""
+    if walk.detail == Detail.MODELS:
+        objective.run_guides(rows)
     pairs = rows[: len(rows) // 2 * 2].reshape(-1, 2)
     signs = np.zeros(len(pairs), np.float32)  # 1 marks the first row, and -1 the second.
     weights = objective.geometry.weights.times(0, 0, 1, _COVARIANCE_BOOST, _RANK_BOOST)

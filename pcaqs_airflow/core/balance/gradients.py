@@ -1,0 +1,177 @@
+"""The gradients of guide models, as terms of the objective.
+
+A model fitted to a sample differs from the model of the whole table because the sample's gradients
+do not add up to the table's. For a linear model, a row's gradient is its residual times its inputs.
+For trees, it is its residual in each leaf that a tree might have.
+"""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcaqs_airflow.core.balance.cells import Cells
+from pcaqs_airflow.core.balance.geometry import bin_numbers
+from pcaqs_airflow.core.balance.regression import Products, fit_whitening
+from pcaqs_airflow.core.balance.target import Problem, Target, one_openmp_thread, pose_problem
+from pcaqs_airflow.core.features import Features
+
+_LINEAR_PRIORITY = 3.0
+_TREE_PRIORITY = 10.0
+
+_MOST_FLAGS = 128
+_CLIP = 5  # In standard deviations.
+_RIDGE = 1e-3
+_TREES = 40
+_DEPTH = 5
+_TREE_ROWS = 3000
+_BINS = 16
+_MOST_BINNED = 40
+_CELLS = 256  # In each table of bins or leaves.
+_SPLIT_INPUTS = 0.3  # The share of the inputs that each split of a tree may choose from.
+
+
+class Residuals(NamedTuple):
+    """What is slow to compute for a row, and is therefore computed once.
+
+    Attributes:
+        boosted: (outputs, rows) The residuals of the boosted trees.
+        leaves: (tables, rows) The row's bin in each input, and its leaf in each tree of the forest.
+    """
+
+    boosted: NDArray[np.float32]
+    leaves: NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class LinearGuide:
+    """A linear or logistic model on the numbers and on flags for the common categories."""
+
+    problem: Problem
+    means: NDArray[np.float32]
+    flags: NDArray[np.intp]
+    centre: NDArray[np.float32]
+    whitening: NDArray[np.float32]
+    model: Any = None
+    scale: float = 1.0
+
+    def products(self, features: Features) -> Products:
+        """The features of the rows in this model's term."""
+        inputs, labels = self.whitened(features), self.problem.labels(features)
+        return Products(self.problem.residuals(self.model, inputs, labels) * self.scale, inputs)
+
+    def whitened(self, features: Features) -> NDArray[np.float32]:
+        """The model's inputs. The last one is constant, and stands for the intercept."""
+        design = _design(features, self.problem, self.means, self.flags)
+        whitened = (design - self.centre) @ self.whitening
+        whitened[:, -1] = 1
+        return whitened
+
+
+@dataclass(frozen=True)
+class Guides:
+    """The guide models of a target.
+
+    Attributes:
+        forest: Shallow random trees. Their leaves stand for those that a user's model might have.
+        edges: (binned numbers, bins - 1) Quantiles of the first input numbers.
+        amounts: (tables * 256,) The root of the weight of each bin and leaf.
+    """
+
+    linear: LinearGuide
+    boosting: Any
+    forest: list[Any]
+    edges: NDArray[np.float32]
+    amounts: NDArray[np.float32]
+
+    def residuals(self, features: Features) -> Residuals:
+        """Run the tree models on some rows."""
+        problem = self.linear.problem
+        inputs = np.ascontiguousarray(problem.inputs(features))
+        boosted = problem.residuals(self.boosting, inputs, problem.labels(features))
+        leaves = [tree.apply(inputs, check_input=False).astype(np.uint8) for tree in self.forest]
+        codes = features.codes[problem.categories[:_MOST_BINNED]]
+        return Residuals(boosted.T, np.vstack([bin_numbers(inputs.T, self.edges), codes, *leaves]))
+
+    def cells(self, residuals: Residuals, first_cell: int) -> Cells:
+        """The features of rows in the trees' term. The classes take turns in the tables."""
+        tables = np.arange(len(residuals.leaves), dtype=np.uint32)
+        ids = tables[:, None] * _CELLS + residuals.leaves
+        amounts = self.amounts.take(ids) * residuals.boosted[tables % len(residuals.boosted)]
+        return Cells(ids + np.uint32(first_cell), amounts)
+
+
+def fit_guides(pilot: Features, target: Target, rng: np.random.Generator) -> Guides | None:
+    """Fit to a uniform sample of the table, or return None if nothing can be learnt from it."""
+    from sklearn.ensemble import RandomForestRegressor
+
+    problem = pose_problem(pilot, target)
+    if (training := problem.training_rows(pilot, rng)) is None:
+        return None
+    rows, weights = training
+    inputs, labels = problem.inputs(rows)[:_TREE_ROWS], problem.labels(rows)[:_TREE_ROWS]
+    forest = RandomForestRegressor(
+        _TREES,
+        max_depth=_DEPTH,
+        min_samples_leaf=5,
+        max_features=_SPLIT_INPUTS,
+        max_samples=0.4,
+        random_state=rng.integers(2**31),
+    ).fit(inputs, labels)
+    binned = np.sort(inputs[:, : min(len(problem.numbers), _MOST_BINNED)], axis=0)
+    edges = binned[np.arange(1, _BINS) * len(binned) // _BINS].T
+    tables = len(edges) + len(problem.categories[:_MOST_BINNED]) + _TREES
+    guides = Guides(
+        _fit_linear(problem, rows, weights),
+        problem.fit_boosting(rows, weights),
+        forest.estimators_,
+        edges,
+        np.ones(tables * _CELLS, np.float32),
+    )
+
+    # A leaf's error in a model is its sum of residuals, squared and divided by its rows.
+    some = pilot.take(rng.permutation(len(pilot))[: 2 * _TREE_ROWS])
+    ids, amounts = guides.cells(guides.residuals(some), 0)
+    variances = np.bincount(
+        ids.ravel(), amounts.ravel().astype(np.float64) ** 2, tables * _CELLS
+    ) / len(some)
+    shares = np.bincount(ids.ravel(), minlength=tables * _CELLS) / len(some)
+    leaf_weights = 1 / (shares + 0.01)
+    leaf_weights *= _TREE_PRIORITY / max(leaf_weights @ variances, 1e-12)
+    return replace(guides, amounts=np.sqrt(leaf_weights, dtype=np.float32))
+
+
+def _fit_linear(problem: Problem, rows: Features, weights: NDArray[np.float64]) -> LinearGuide:
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression, Ridge
+
+    counts = np.array(
+        [np.bincount(codes, minlength=256) for codes in rows.codes[problem.categories]], int
+    ).reshape(-1, 256)
+    common = np.argsort(-counts, axis=None, kind="stable")[: min(_MOST_FLAGS, (counts > 4).sum())]
+    flags = np.array([problem.categories[common // 256], common % 256])
+    numbers = rows.numbers[problem.numbers]
+    present = np.maximum((~np.isnan(numbers)).sum(axis=1), 1)
+    means = (np.nansum(numbers, axis=1) / present).astype(np.float32)[:, None]
+    centre, whitening = fit_whitening(_design(rows, problem, means, flags), _RIDGE, spare=1)
+    guide = LinearGuide(problem, means, flags, centre, whitening)
+
+    model = Ridge() if problem.classes is None else LogisticRegression(max_iter=40)
+    with warnings.catch_warnings(), one_openmp_thread():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # A rough model guides as well.
+        model.fit(guide.whitened(rows), problem.labels(rows), weights / weights.mean())
+    left, right = replace(guide, model=model).products(rows)
+    score = np.average(np.vecdot(left, left) * np.vecdot(right, right), weights=weights)
+    return replace(guide, model=model, scale=float(_LINEAR_PRIORITY / max(score, 1e-6)) ** 0.5)
+
+
+def _design(
+    features: Features, problem: Problem, means: NDArray[np.float32], flags: NDArray[np.intp]
+) -> NDArray[np.float32]:
+    numbers = features.numbers[problem.numbers]
+    numbers = np.clip(np.nan_to_num(numbers - means), -_CLIP, _CLIP)
+    return np.vstack([numbers, features.codes[flags[0]] == flags[1, :, None].astype(np.uint8)]).T
