@@ -22,8 +22,8 @@ from pcaqs_airflow.gate.gx.expectations import (
     ExpectSampleTwoWayCountsToMatchSource,
     ExpectSampleValuesToBeInSourceRange,
     ExpectSampleWeightsToSumToSourceRows,
-    ExpectSourceNotToHaveDrifted,
 )
+from pcaqs_airflow.gate.source_checks.expectations import ExpectSourceNotToHaveDrifted
 from pcaqs_airflow.provider.connections import AirflowConnections
 
 __all__ = [

@@ -21,6 +21,7 @@ def facts_of(report: Report, page: str) -> dict[str, Any]:
         {"name": _cut(a.name, 80), "success": a.success, "column": a.column and _cut(a.column, 80)}
         for a in sorted(report.assertions, key=lambda assertion: assertion.success)
     )
+    changes = report.drift.changes if report.drift else []
     return {
         "passed": report.passed,
         "rows": report.rows,
@@ -32,6 +33,7 @@ def facts_of(report: Report, page: str) -> dict[str, Any]:
         "assertions": _fitting(assertions, _ASSERTION_BYTES),
         "reasons": _fitting((_cut(reason, 400) for reason in report.reasons), _REASON_BYTES),
         "accepted": _fitting((_cut(change, 200) for change in report.accepted), _ACCEPTED_BYTES),
+        "changes": _fitting((_cut(change, 200) for change in changes), _ACCEPTED_BYTES),
         "query_gains": {kind: float(figure(gain)) for kind, gain in report.query_gains.items()},
         "report": page,
     }

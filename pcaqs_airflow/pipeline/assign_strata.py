@@ -23,6 +23,7 @@ from pcaqs_airflow.pipeline.reference import (
     observed_reference,
     reference_of,
 )
+from pcaqs_airflow.pipeline.source_checks import store_source_record, watch_source
 from pcaqs_airflow.sampling.context import SURVIVORS, DrawContext
 from pcaqs_airflow.sampling.draw import Candidates, start_draw
 from pcaqs_airflow.sampling.incremental.identity import IDENTITIES
@@ -34,7 +35,7 @@ from pcaqs_airflow.storage.artifacts import ArtifactRef
 
 log = logging.getLogger(__name__)
 
-_FITTING_ROWS = "fitting rows"
+_FITTING_ROWS, _SOURCE_CHECKS = "fitting rows", "source checks"
 
 
 def assign_strata(job: Job) -> dict[str, Any]:
@@ -61,6 +62,8 @@ def _read_whole(attempt: StageAttempt, table: SnapshotTable, context: DrawContex
     profile, config, store = context.profile, context.config, attempt.store
     bins = bins_for(profile, config)
     observers = dict(gate_observers(profile, bins, config))
+    watch = watch_source(attempt.job, table.schema, profile.encoding, profile.pilot, table.pieces)
+    observers[_SOURCE_CHECKS] = watch
     if profile.spread:
         observers[_FITTING_ROWS] = partial(_fitting_rows, config, profile.pilot_rate)
     with naming_rows(table.describe_row):
@@ -68,7 +71,7 @@ def _read_whole(attempt: StageAttempt, table: SnapshotTable, context: DrawContex
             table, context, observers, artifacts.load_followed(attempt)
         )
     reference = observed_reference(table, profile, bins, config, observed)
-    files: list[ArtifactRef] = []
+    files = [store_source_record(attempt, watch, observed[_SOURCE_CHECKS])]
     if not profile.spread:
         return candidates, reference, {}, files
 
@@ -96,11 +99,17 @@ def _read_changes(attempt: StageAttempt, table: SnapshotTable, context: DrawCont
     bins = published.state.bins if published and intact else bins_for(profile, config)
     read = pieces_to_read(table, intact)
     log.info("Reading %s of the %s rows", f"{row_count(read):,}", f"{profile.rows:,}")
+    read_ids = {piece.id for piece in read.pieces}
+    unread = [piece for piece in table.pieces if piece.id not in read_ids]
+    watch = watch_source(
+        attempt.job, table.schema, profile.encoding, profile.pilot, read.pieces, unread
+    )
     with naming_rows(read.describe_row):
-        state, design, _ = refresh(table, published, bins, context, {})
+        state, design, observed = refresh(table, published, bins, context, {_SOURCE_CHECKS: watch})
     summary = reduce(add, (batch.summary for batch in state.batches))
     reference = reference_of(table, profile, state.pilot.rows.for_gate(config), bins, summary)
     files = [attempt.store.put(artifacts.STATE, state)]
+    files.append(store_source_record(attempt, watch, observed.get(_SOURCE_CHECKS)))
     return (
         Candidates(design, sample=state.sampled),
         reference,

@@ -1,39 +1,227 @@
-"""Compare the source with the job's history."""
+"""The source checks in a run: watch the full read, and judge it against the job's history."""
 
 from __future__ import annotations
 
 import logging
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
+import pyarrow as pa
+
+from pcaqs_airflow.config import GateConfig
+from pcaqs_airflow.core.design import Pilot
+from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.errors import ArtifactError
-from pcaqs_airflow.gate.reference import load
-from pcaqs_airflow.gate.report.model import Drift
-from pcaqs_airflow.gate.source_checks.drift import FIRST_RUN, Baseline, measure_drift
+from pcaqs_airflow.gate.reference import Reference
+from pcaqs_airflow.gate.report.model import Report
+from pcaqs_airflow.gate.source_checks.drift import first_history, measure_drift
+from pcaqs_airflow.gate.source_checks.history import History, load_history
+from pcaqs_airflow.gate.source_checks.model import Drift
+from pcaqs_airflow.gate.source_checks.options import CheckOptions
+from pcaqs_airflow.gate.source_checks.source_table import SourceTable
+from pcaqs_airflow.gate.source_checks.turnover import Observation, conclude
+from pcaqs_airflow.gate.source_checks.values import pilot_values, watched_columns
+from pcaqs_airflow.gate.source_checks.watch import Sightings, SourcePiece, SourceWatch, plan_watch
+from pcaqs_airflow.io.columns import check_columns
+from pcaqs_airflow.io.encoding import Encoding
 from pcaqs_airflow.io.sink import PublicationMarker
+from pcaqs_airflow.io.table import Chunk
 from pcaqs_airflow.pipeline.guards import is_superseded
-from pcaqs_airflow.pipeline.job import Job
+from pcaqs_airflow.pipeline.job import Job, StageAttempt
 from pcaqs_airflow.runs.folder import RunFolder
+from pcaqs_airflow.runs.history import Run
+from pcaqs_airflow.storage import Location
+from pcaqs_airflow.storage.artifacts import ArtifactRef
 
-BASELINE = "profile.npz"
+if TYPE_CHECKING:
+    from pcaqs_airflow.gate.gx.checkpoint import Measured
+
+HISTORY = "profile.npz"
+SOURCE_RECORD = "source.npz"
+_PILOT_ROWS = 4_096
 
 log = logging.getLogger(__name__)
 
 
-def check_source(job: Job, own: PublicationMarker, now: Baseline) -> tuple[Drift, str | None]:
-    """The drift since the published run, and where its baseline is."""
-    held, settings = job.published_marker(), job.settings
-    if held is None:
-        return FIRST_RUN, None
-    if is_superseded(job, own, held):  # A backfill's source is rightly smaller, or of older shape.
+@dataclass(frozen=True)
+class Past:
+    """The published run that this one is compared with. `history` is None if its file is gone."""
+
+    run: str
+    history: History | None
+
+
+@dataclass(frozen=True)
+class SourceRecord:
+    """What `assign_strata` hands to `validate`, which then needs no other run's folder."""
+
+    observation: Observation
+    past: Past | None
+
+
+@dataclass(frozen=True)
+class SourceObserver:
+    """Call it with each chunk of the full read, and add up the results."""
+
+    watch: SourceWatch
+    past: Past | None = None
+
+    def __call__(self, chunk: Chunk, features: Features) -> Sightings:
+        # The features are not used, because their meaning changes from run to run.
+        return self.watch(chunk)
+
+    def __reduce__(self) -> tuple[type[SourceObserver], tuple[SourceWatch]]:
+        return SourceObserver, (self.watch,)  # Executors do not need the history.
+
+
+@dataclass(frozen=True)
+class SourceCheck:
+    """`history` is for the next run. `baseline_uri` is None if nothing was compared."""
+
+    drift: Drift
+    history: History
+    baseline_uri: str | None = None
+
+    def measured(self, reference_uri: str, config: GateConfig) -> list[Measured]:
+        """The expectation for the gate's suite, with its outcome."""
+        # Imported here, because the full read must not wait for Great Expectations to load.
+        from pcaqs_airflow.gate.source_checks import expectations
+
+        if self.baseline_uri is None:
+            return []
+        expectation = expectations.ExpectSourceNotToHaveDrifted(
+            reference_uri=reference_uri,
+            baseline_uri=self.baseline_uri,
+            max_drift=config.max_drift,
+            accept_drift=config.accept_drift,
+        )
+        return [(expectation, expectations.outcome_of(self.drift))]
+
+    def added_to(self, report: Report) -> Report:
+        """The report with these findings. If it passed, its verdict names smaller changes."""
+        verdict = f"{report.verdict} {self.drift.notice}" if report.passed else report.verdict
+        return replace(report, drift=self.drift, verdict=verdict.strip())
+
+
+def watch_source(
+    job: Job,
+    schema: pa.Schema,
+    encoding: Encoding,
+    pilot: Pilot,
+    read: Sequence[SourcePiece],
+    unread: Sequence[SourcePiece] = (),
+) -> SourceObserver:
+    """Prepare the observer of the full read.
+
+    Args:
+        read: The pieces that the read covers, in its order.
+        unread: The source's other pieces, which an incremental run leaves alone.
+    """
+    columns = watched_columns(encoding, schema)
+    rows = sum(piece.rows for piece in [*read, *unread])
+    past = _find_past(job, job.settings.as_of or datetime.now(UTC), rows, encoding)
+    if past and past.history:
+        past = replace(past, history=past.history.for_columns(columns))
+    _check_named_columns(job, schema, past)
+    before = past.history.fingerprints if past and past.history else None
+    values = pilot_values(pilot, encoding, schema, columns, _PILOT_ROWS)
+    return SourceObserver(plan_watch(columns, values, before, read, unread), past)
+
+
+def store_source_record(
+    attempt: StageAttempt, observer: SourceObserver, seen: Sightings | None
+) -> ArtifactRef:
+    """Store what the observer saw. `seen` is None if no chunk was read."""
+    watch, past = observer.watch, observer.past
+    history = past.history if past else None
+    observation = conclude(watch, seen or watch.nothing(), history, attempt.job.settings.target)
+    if past and history:
+        past = replace(past, history=replace(history, fingerprints=None))
+    return attempt.store.put(SOURCE_RECORD, SourceRecord(observation, past))
+
+
+def check_source(
+    attempt: StageAttempt, reference: Reference, own: PublicationMarker
+) -> SourceCheck:
+    """Compare the source with the job's history."""
+    job, settings = attempt.job, attempt.job.settings
+    options = CheckOptions(
+        settings.max_drift,
+        settings.accept_drift,
+        settings.target,
+        settings.stratify_by,
+        own.moment.timestamp(),
+    )
+    table = SourceTable.of(reference, settings.target, [*settings.key, *settings.group_by])
+    seen, past = None, None
+    if any(file.name == SOURCE_RECORD for file in attempt.earlier["assign_strata"].files):
+        record = attempt.load("assign_strata", SOURCE_RECORD, SourceRecord)
+        seen, past = record.observation, record.past
+    if past is None:
+        past = _find_past(job, own.moment, reference.rows, reference.encoding)
+        if seen and past and past.run == job.run.name:  # Only this task of a first run is repeated.
+            past = None
+    _check_named_columns(job, reference.schema, past)
+
+    held = job.published_marker()
+    if held and is_superseded(job, own, held):
+        # A backfill's source is rightly smaller, or of an older shape.
         summary = "Drift was not checked: the published sample is newer, and will stay."
-        return Drift("unavailable", summary, held.run), None
-    run = RunFolder(job.run.workdir, held.run)
-    place = run.store("validate").folder / BASELINE
+        drift = Drift("unavailable", summary, held.run)
+    elif past is None and held is None:
+        drift = Drift("first", "No earlier sample is published, so there is no drift to measure.")
+    elif past is None or past.history is None:
+        run = past.run if past else held and held.run
+        drift = Drift("first", "This run is the job's first, so there is no drift to measure.")
+        if run and (past or run != job.run.name):
+            summary = f"Drift was not checked: {_history_file(job, run)} is gone or damaged."
+            log.warning(summary)
+            drift = Drift("unavailable", summary, run)
+    else:
+        drift, history = measure_drift(past.history, table, seen, options)
+        uri = str(_history_file(job, past.run))
+        return SourceCheck(replace(drift, baseline_run=past.run), history, uri)
+    return SourceCheck(drift, first_history(table, seen, options))
+
+
+def _find_past(job: Job, as_of: datetime, rows: int, encoding: Encoding) -> Past | None:
+    run = _run_to_compare_with(job, as_of, rows)
+    if run is None:
+        return None
     try:
-        before = load(place, Baseline).within(settings)
+        history = load_history(_history_file(job, run.folder.name), encoding)
     except ArtifactError:
-        summary = f"Drift was not checked: the published run's {place} is gone or damaged."
-        log.warning(summary)
-        return Drift("unavailable", summary, run.name), None
-    drift = measure_drift(before, now, settings.max_drift, settings.accept_drift)
-    return replace(drift, baseline_run=run.name), str(place)
+        return Past(run.folder.name, None)
+    # A column that the job no longer reads has not vanished, and nothing of it may be kept.
+    wanted = set(job.settings.columns or history.baseline.types) - set(job.settings.exclude)
+    return Past(run.folder.name, history.within(wanted))
+
+
+def _run_to_compare_with(job: Job, as_of: datetime, rows: int) -> Run | None:
+    """The newest publication, unless this run is a backfill.
+
+    A backfill may read the source as it was at its own date, or as it is today. It is compared
+    with the publication before its date or with the newest, whichever is nearer in size.
+    """
+    runs = job.published_runs()
+    newest = next(runs, None)
+    if newest is None or newest.as_of <= as_of:
+        return newest
+    earlier = next((run for run in runs if run.as_of <= as_of), None)
+    if earlier is None:
+        is_smaller = rows < newest.facts.get("source_rows", 0) and job.settings.replace == "table"
+        return None if is_smaller and not job.published_marker() else newest
+    return min(earlier, newest, key=lambda run: abs(run.facts.get("source_rows", 0) - rows))
+
+
+def _history_file(job: Job, run: str) -> Location:
+    return RunFolder(job.run.workdir, run).store("validate").folder / HISTORY
+
+
+def _check_named_columns(job: Job, schema: pa.Schema, past: Past | None) -> None:
+    """A column that has just vanished is known, so that the refusal can say that it has."""
+    if isinstance(job.settings.max_drift, Mapping):
+        earlier = past.history.baseline.types if past and past.history else {}
+        check_columns("max_drift", job.settings.max_drift, list({*schema.names, *earlier}))

@@ -12,17 +12,15 @@ from typing import Any
 
 from pcaqs_airflow.errors import GateRefusedError
 from pcaqs_airflow.gate.facts import facts_of, refusal
-from pcaqs_airflow.gate.gx.expectations import ExpectSourceNotToHaveDrifted
 from pcaqs_airflow.gate.report.model import Report
 from pcaqs_airflow.gate.report.pictures import strata_plane, variance_explained
-from pcaqs_airflow.gate.source_checks.drift import baseline_of
 from pcaqs_airflow.gate.verdict import Gate, Verdict
 from pcaqs_airflow.io.files.reader import parquet_table
 from pcaqs_airflow.io.sink import StagedSample
 from pcaqs_airflow.io.table import Table
 from pcaqs_airflow.pipeline import artifacts
 from pcaqs_airflow.pipeline.job import Job, StageAttempt
-from pcaqs_airflow.pipeline.source_checks import BASELINE, check_source
+from pcaqs_airflow.pipeline.source_checks import HISTORY, check_source
 from pcaqs_airflow.runs.staging import load_staged
 from pcaqs_airflow.storage.artifacts import ArtifactRef, ArtifactStore
 
@@ -36,26 +34,17 @@ def validate(job: Job) -> dict[str, Any]:
     attempt = job.begin("validate")
     gate = Gate(job.settings, job.engine, job.connections)
     reference = artifacts.load_reference(attempt)
-    baseline = baseline_of(reference)
     staged = load_staged(job.run, attempt.earlier["sample"])
-    drift, baseline_uri = check_source(job, staged.marker, baseline)
-    reference_uri, measured = str(job.run.store("assign_strata").folder / artifacts.REFERENCE), []
-    if baseline_uri:
-        check = ExpectSourceNotToHaveDrifted(
-            reference_uri=reference_uri,
-            baseline_uri=baseline_uri,
-            max_drift=job.settings.max_drift,
-            accept_drift=job.settings.accept_drift,
-        )
-        measured.append((check, check.outcome_of(drift)))
+    source = check_source(attempt, reference, staged.marker)
+    reference_uri = str(job.run.store("assign_strata").folder / artifacts.REFERENCE)
     verdict = gate.judge(
         reference,
         _read_back(job, staged),
         reference_uri=reference_uri,
         design=artifacts.load_design(attempt),
-        measured=measured,
+        measured=source.measured(reference_uri, job.settings),
     )
-    report, store = replace(_with_run(verdict, attempt), drift=drift), attempt.store
+    report, store = source.added_to(_with_run(verdict, attempt)), attempt.store
     files = [
         store.put_bytes("report.json", report.to_json().encode()),
         store.put_bytes(PAGE, report.to_html().encode()),
@@ -64,7 +53,7 @@ def validate(job: Job) -> dict[str, Any]:
     ]
     # A refused rerun of the published run must not become the baseline of the next.
     if report.passed:
-        files.append(store.put(BASELINE, baseline))
+        files.append(store.put(HISTORY, source.history))
     page = str(store.folder / PAGE)
     result = attempt.finish(facts_of(report, page), files)
     if not report.passed:

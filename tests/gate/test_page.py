@@ -11,8 +11,9 @@ import pytest
 
 import pcaqs_airflow
 from pcaqs_airflow.errors import GateRefusedError
-from pcaqs_airflow.gate.report.model import ColumnDrift, ComponentPlane, Metric, Report
+from pcaqs_airflow.gate.report.model import ComponentPlane, Metric, Report
 from pcaqs_airflow.gate.report.page import phrases
+from pcaqs_airflow.gate.source_checks.model import ColumnDrift
 from tests.browser import open_chromium
 from tests.samples import mixed_table
 

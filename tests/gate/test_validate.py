@@ -1,18 +1,13 @@
-"""The validate stage in whole runs: designs, refusals and drift."""
+"""The validate stage in whole runs: designs and refusals."""
 
 import json
-import shutil
 import subprocess
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-from scipy import stats
 
 from pcaqs_airflow.errors import ArtifactError, GateRefusedError
 from pcaqs_airflow.gate.report.model import Report
@@ -112,49 +107,6 @@ def test_a_ceil_sample_that_keeps_too_much_is_refused_with_settings_that_fit(sta
     assert report_of(job).metrics["energy"].passed
 
 
-BROKEN = {
-    "has vanished": TABLE.drop_columns("amount"),
-    "has become all null": replaced("amount", pa.nulls(4000, pa.float64())),
-    "under half": TABLE.slice(0, 1999),
-}
-
-
-@pytest.mark.parametrize("cause", BROKEN)
-def test_a_broken_source_is_refused_until_accepted(start, cause):
-    run_stages(start())
-    with pytest.raises(GateRefusedError, match=f"{cause}.*accept_drift"):
-        run_stages(start(BROKEN[cause], "second"))
-    job = start(BROKEN[cause], "third", accept_drift=True)
-    assert run_stages(job)["published"]
-    assert cause in report_of(job).drift.summary
-    assert cause in report_of(job).verdict.partition("Accepted for this run:")[2]
-
-
-def test_drift_is_measured_across_encodings_and_blocks_on_request(start):
-    levels = np.arange(4000) % 3 / 10
-    run_stages(start(TABLE.append_column("level", [levels])))
-    moved = mixed_table(5000, seed=1, first_id=10_000)
-    moved = replaced("x", pc.add(moved["x"], 0.5), moved)
-    moved = replaced("colour", pc.replace_substring(moved["colour"], "green", "teal"), moved)
-    moved = moved.append_column("level", [np.r_[levels, np.full(1000, 0.2)]])
-    job = start(moved, "second", max_drift=0.3)
-    run_stages(job, last="validate")
-    found = {column.name: column.distance for column in report_of(job).drift.columns}
-    assert found["x"] == pytest.approx(stats.ks_2samp(TABLE["x"], moved["x"]).statistic, abs=0.005)
-    assert found["colour"] == pytest.approx(0.25, abs=0.03)
-    assert found["level"] == pytest.approx(2 / 3 - 2 / 3 * 0.8, abs=0.005)
-    with pytest.raises(GateRefusedError, match="'x' has drifted") as refusal:
-        run_stages(start(moved, "third", max_drift=0.16))
-    assert "'id'" not in str(refusal.value)
-
-
-def test_a_newly_excluded_column_is_not_drift(start):
-    run_stages(start())
-    job = start(run="second", exclude="amount")
-    run_stages(job)
-    assert "amount" not in json.dumps(vars(report_of(job).drift), default=str)
-
-
 def test_a_rerun_of_the_published_run_keeps_its_baseline(start):
     run_stages(start())
     assert run_stages(start(), last="validate")["passed"]
@@ -163,41 +115,11 @@ def test_a_rerun_of_the_published_run_keeps_its_baseline(start):
             run_stages(start(TABLE.slice(0, 500), run))
 
 
-def test_the_report_says_when_the_baseline_is_gone(start):
-    first = start()
-    run_stages(first)
-    shutil.rmtree(first.run.location.path)
-    job = start(run="second")
-    run_stages(job)
-    assert report_of(job).drift.status == "unavailable"
-
-
 def test_earlier_stages_import_nothing_slow_from_the_gate():
     code = "import sys, pcaqs_airflow.gate.reference; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "pcaqs_airflow.core.fidelity.summary" in loaded
     assert not {"great_expectations", "scipy.stats", "pandas"} & set(loaded)
-
-
-@pytest.mark.parametrize(
-    ("name", "keys", "passed"),
-    [
-        ("loaded", [20231230, 20231231, 20240101], True),
-        ("loaded", [2023123122, 2023123123, 2024010100], True),
-        ("loaded", ["2023-12-30", "2023-12-31", "2024-01-01"], True),
-        ("order_month", [11, 12, 1], True),
-        ("loaded", [20231230, 20231231, 0], False),
-        ("trips_per_day", [1, 2, 3], False),
-        ("rating", [1, 2, 3], False),
-    ],
-)
-def test_a_new_partition_is_not_drift(start, name, keys, passed):
-    grown = mixed_table(3000).append_column(name, [np.repeat(keys, 1000)])
-    run_stages(start(grown.slice(0, 2000)))
-    job = start(grown, "second", max_drift=0.1)
-    with nullcontext() if passed else pytest.raises(GateRefusedError, match=f"'{name}' has drift"):
-        run_stages(job, last="validate")
-    assert (f"'{name}' changed most" in report_of(job).drift.summary) != passed
 
 
 def test_the_report_names_the_categories_of_a_sorted_table(start, small_chunks):

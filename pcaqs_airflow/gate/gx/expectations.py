@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from great_expectations.expectations.expectation import BatchExpectation
@@ -15,10 +14,7 @@ from pcaqs_airflow.gate.examination import Examination
 from pcaqs_airflow.gate.findings import MOST_REASONS, find
 from pcaqs_airflow.gate.gx.evidence import SampleEvidence
 from pcaqs_airflow.gate.outcome import Outcome
-from pcaqs_airflow.gate.reference import load
 from pcaqs_airflow.gate.schema import schema_problems
-from pcaqs_airflow.gate.source_checks.drift import Baseline, baseline_of, measure_drift
-from pcaqs_airflow.storage import locate
 
 
 class SampleExpectation(BatchExpectation, ABC):
@@ -222,36 +218,6 @@ class ExpectSampleMetricToBeAtMost(MetricExpectation):
     @property
     def metric_name(self) -> str:
         return self.metric
-
-
-class ExpectSourceNotToHaveDrifted(SampleExpectation):
-    """Expect the source to keep its columns, their values, and at least half of its rows.
-
-    Args:
-        baseline_uri: The `validate/profile.npz` of an earlier run that passed.
-        max_drift: Also expect no column's distribution to have moved further than this.
-        accept_drift: Report any drift, but succeed.
-    """
-
-    baseline_uri: str
-    max_drift: float | Mapping[str, float | None] | None = None
-    accept_drift: bool = False
-
-    _REMEDY: ClassVar[str] = "If the change is intended, run once with accept_drift."
-
-    def judge(self, examination: Examination) -> Outcome:
-        drift = measure_drift(
-            load(locate(self.baseline_uri, SampleEvidence.connections), Baseline),
-            baseline_of(examination.reference),
-            self.max_drift,
-        )
-        return self.outcome_of(drift)
-
-    def outcome_of(self, drift: Any) -> Outcome:
-        reasons = [] if self.accept_drift else _first_few(drift.problems)
-        reasons[:1] = [f"{reason} {self._REMEDY}" for reason in reasons[:1]]
-        accepted = drift.problems if self.accept_drift else []
-        return Outcome(len(drift.problems), reasons, {"summary": drift.summary}, accepted)
 
 
 def _first_few(problems: list[str]) -> list[str]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pcaqs_airflow.core.design import RefreshCounts
+from pcaqs_airflow.gate.source_checks.model import Drift
 from pcaqs_airflow.storage import codec
 
 
@@ -138,49 +139,6 @@ class ComponentPlane:
     source: list[list[int]]
     sample: list[list[int]]
     bins: list[int]
-
-
-@dataclass(frozen=True)
-class ColumnDrift:
-    """How a column has changed since the published run.
-
-    Attributes:
-        distance: The largest gap between the two cumulative distributions, or for categories
-            the share of rows that would have to move. From 0 to 1; None if not comparable.
-    """
-
-    name: str
-    distance: float | None
-    nulls_before: float
-    nulls_now: float
-
-
-@dataclass(frozen=True)
-class Drift:
-    """This source against that of the published run.
-
-    Attributes:
-        status: "compared", "first" (nothing is published) or "unavailable" (its files are gone,
-            or it is newer).
-        summary: The outcome in a sentence.
-        retyped: Column name to "old type -> new type".
-        columns: The columns that both have, most changed first.
-        problems: The changes that refuse the run, unless `accepted`.
-        limit: The job's max_drift.
-    """
-
-    status: str
-    summary: str
-    baseline_run: str | None = None
-    rows_before: int | None = None
-    rows_now: int | None = None
-    added: list[str] = field(default_factory=list)
-    removed: list[str] = field(default_factory=list)
-    retyped: dict[str, str] = field(default_factory=dict)
-    columns: list[ColumnDrift] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
-    limit: float | None = None
-    accepted: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,191 +1,265 @@
-"""How a source has changed since the published run, from small profiles of the two."""
+"""Compare a source with the job's history, and extend that history."""
 
 from __future__ import annotations
 
-import hashlib
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
 
-from pcaqs_airflow.config import Settings
-from pcaqs_airflow.core.features import FIRST_CATEGORY_CODE, NULL_CODE
-from pcaqs_airflow.core.fidelity.view import View
-from pcaqs_airflow.gate.reference import Reference
-from pcaqs_airflow.gate.report.model import ColumnDrift, Drift
-from pcaqs_airflow.io.encoding import NumberColumn, plain_type
+from pcaqs_airflow.gate.source_checks.batch import Batch
+from pcaqs_airflow.gate.source_checks.column_rules import ColumnRules
+from pcaqs_airflow.gate.source_checks.history import Baseline, History, latest_batches
+from pcaqs_airflow.gate.source_checks.model import ColumnDrift, Drift, Trend
+from pcaqs_airflow.gate.source_checks.options import CheckOptions
+from pcaqs_airflow.gate.source_checks.relation_rules import RelationRules
+from pcaqs_airflow.gate.source_checks.row_rules import RowRules, time_step
+from pcaqs_airflow.gate.source_checks.series import ColumnSeries
+from pcaqs_airflow.gate.source_checks.source_table import SourceTable
+from pcaqs_airflow.gate.source_checks.turnover import Observation, Turnover
+from pcaqs_airflow.gate.source_checks.values import WatchedColumn
+from pcaqs_airflow.gate.source_checks.wording import Finding, Wording
 
-Array = NDArray[np.float64]
-
-FIRST_RUN = Drift("first", "No earlier sample is published, so there is no drift to measure.")
-
-_LEVELS = (np.arange(500) + 0.5) / 500
-_PRECISION = 1e-6  # Features are single precision, about each run's own centre.
-_PERIOD_NAME = re.compile(
-    r"(.*(?<!per)_)?(year|quarter|month|week|day|hour|date|dt|ds|partition|batch)(_?(id|key))?"
-)
-_DATE_DIGITS = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])([0-3]\d([0-2]\d)?)?")
-_DATE_TEXT = re.compile(rf"(19|20)\d\d-[01]\d(-[0-3]\d([T ].*)?)?|{_DATE_DIGITS.pattern}")
+_MOSTLY_REPLACED = 0.7
+_LARGE_TURNOVER = 0.3
 
 
-@dataclass(frozen=True)
-class ColumnBaseline:
-    """One column in its own units, so that runs with different bins can be compared.
-
-    Attributes:
-        quantiles: For a number column, its row of `Baseline.quantiles`.
-        categories: For a category column, the share of present values by the hash of each.
-        unit: The type of a date, time or duration, whose numbers mean nothing in another.
-        moves: It is an id, a time or a partition's key, which moves on in any growing table.
-    """
-
-    name: str
-    nulls: float
-    quantiles: int | None = None
-    centre: float = 0.0
-    categories: dict[str, float] | None = None
-    unit: str | None = None
-    moves: bool = False
-
-
-@dataclass(frozen=True)
-class Baseline:
-    rows: int
-    types: dict[str, str]
-    columns: dict[str, ColumnBaseline]
-    quantiles: Array
-
-    def within(self, settings: Settings) -> Baseline:
-        """Without the columns that the job has since chosen not to read."""
-        wanted = set(settings.columns or self.types) - set(settings.exclude)
-        return replace(
-            self,
-            types={name: kind for name, kind in self.types.items() if name in wanted},
-            columns={label: c for label, c in self.columns.items() if c.name in wanted},
-        )
-
-
-def baseline_of(reference: Reference) -> Baseline:
-    schema, pilot = reference.schema, reference.pilot
-    source = View(reference.bins, reference.summary, pilot.features, pilot.weights)
-    columns, quantiles = {}, np.empty((len(reference.encoding.numbers), len(_LEVELS)))
-    for index, column in enumerate(reference.encoding.columns):
-        counts = reference.summary.cells[index]
-        entry = ColumnBaseline(column.name, float(counts[NULL_CODE] / reference.rows))
-        if isinstance(column, NumberColumn):
-            quantiles[index] = column.centre + column.scale * source.quantiles(index, _LEVELS)
-            kind = plain_type(schema.field(column.name).type)
-            entry = replace(
-                entry,
-                quantiles=index,
-                centre=column.centre,
-                unit=str(kind) if pa.types.is_temporal(kind) else None,
-                moves=column.identifier or _is_dated(column.name, kind, quantiles[index]),
-            )
-        else:
-            shares = counts[FIRST_CATEGORY_CODE:] / max(counts[NULL_CODE + 1 :].sum(), 1)
-            known = zip(map(_hashed, column.vocabulary), shares.tolist(), strict=False)
-            dated = bool(column.vocabulary) and all(map(_DATE_TEXT.fullmatch, column.vocabulary))
-            entry = replace(entry, categories=dict(known), moves=dated)
-        columns[column.label] = entry
-    return Baseline(reference.rows, {f.name: str(f.type) for f in schema}, columns, quantiles)
+def first_history(table: SourceTable, seen: Observation | None, options: CheckOptions) -> History:
+    """The history of a job's first run."""
+    baseline = replace(table.baseline, batch=replace(table.baseline.batch, time=options.time))
+    if seen is None:
+        return History(baseline)
+    batches = latest_batches(seen.first_batches, len(baseline.columns))
+    return History(baseline, batches, fingerprints=seen.fingerprints)
 
 
 def measure_drift(
-    before: Baseline,
-    now: Baseline,
-    max_drift: float | Mapping[str, float | None] | None = None,
-    accepted: bool = False,
-) -> Drift:
-    """`max_drift` makes a change in any distribution a problem, beside the ones that always are."""
-    removed = [name for name in before.types if name not in now.types]
-    problems = [f"Column {name!r} has vanished from the source." for name in removed]
-    if 2 * now.rows < before.rows:
-        problems.append(
-            f"The source has {now.rows:,} rows, under half of the {before.rows:,} that it had."
+    history: History, table: SourceTable, seen: Observation | None, options: CheckOptions
+) -> tuple[Drift, History]:
+    """What has changed, and the history to keep if this run is published.
+
+    Args:
+        seen: What the full read showed, if there was one.
+    """
+    before, now = history.baseline, table.baseline
+    turnover = _turnover(history, table, seen, options)
+    rows_before, rows_now = before.batch.rows, now.batch.rows
+    whole = turnover is None or (
+        turnover.batch.gone > _MOSTLY_REPLACED * rows_before
+        and turnover.batch.rows > _MOSTLY_REPLACED * rows_now
+    )
+    batch = turnover.batch if turnover and not whole else now.batch
+    if turnover and whole:
+        batch = replace(batch, copies=turnover.batch.copies, lookalikes=turnover.batch.lookalikes)
+    batch = replace(batch, number=history.refreshes + 1, time=options.time)
+    earlier = [*history.tables, before.batch] if whole else history.batches or [_as_part(before)]
+
+    judge = _Judge(before, table, options)
+    findings, trends, series = judge.columns([*earlier, batch], whole)
+    rows = RowRules(
+        replace(turnover, batch=batch) if turnover else Turnover(batch),
+        earlier,
+        rows_before,
+        rows_now,
+        whole,
+        time_step(series.values()),
+    )
+    findings = [*_schema_breaks(before, now, options), *rows.judge(), *findings]
+    tables = judge.series([before.batch, now.batch])
+    if not whole and batch.rows + batch.gone < _LARGE_TURNOVER * rows_now:
+        # Old rows can be changed in place, in columns that do not identify them.
+        in_place, table_trends, _ = judge.columns(
+            [before.batch, now.batch], whole=True, limits=False
         )
-    columns = []
-    for label in (label for label in now.columns if label in before.columns):
-        old, new = before.columns[label], now.columns[label]
-        values, nulls = _value_distance(before, now, label), abs(new.nulls - old.nulls)
-        columns.append(
-            ColumnDrift(
-                label, values if values is None else max(values, nulls), old.nulls, new.nulls
-            )
-        )
-        gated = nulls if values is None or new.moves else max(values, nulls)
-        limit = max_drift.get(new.name) if isinstance(max_drift, Mapping) else max_drift
-        if new.nulls == 1 > old.nulls:
-            problems.append(f"Column {label!r} has become all null.")
-        elif old.quantiles is not None and new.quantiles is None and old.nulls < 1:
-            problems.append(f"Column {label!r} no longer holds numbers or dates.")
-        elif limit is not None and gated > limit:
-            problems.append(f"Column {label!r} has drifted by {gated:.3g}, over max_drift={limit}.")
-    columns.sort(key=lambda c: -max(c.distance or 0, abs(c.nulls_now - c.nulls_before)))
-    retyped = {
-        name: f"{before.types[name]} -> {kind}"
-        for name, kind in now.types.items()
-        if before.types.get(name, kind) != kind
-    }
-    summary = f"Since the published run, the source went from {before.rows:,} to {now.rows:,} rows."
-    if most := next((c for c in columns if c.distance and not now.columns[c.name].moves), None):
-        summary += f" {most.name!r} changed most, by {most.distance:.2g}."
-    if moved := [repr(c.name) for c in columns if c.distance and now.columns[c.name].moves]:
-        summary += f" Ids, dates and partition keys may move freely: {', '.join(moved[:5])}."
-    if problems and accepted:
-        summary += f" accept_drift let through: {problems[0]}"
-    return Drift(
+        findings += [finding for finding in in_place if finding.is_break or not batch.rows]
+        trends = {**table_trends, **trends}
+    elif not whole:
+        trends = {**judge.columns([before.batch, now.batch], whole=True, limits=False)[1], **trends}
+    moving = {key for key, some in series.items() if some.moves_on} | set(now.follows_time)
+    columns, over_limit = _compare_tables(before, now, tables, moving, options)
+    findings = _told_once([*findings, *over_limit])
+    for finding in findings:
+        for key in finding.keys:
+            if trend := finding.trend or trends.get(key):
+                trends[key] = replace(trend, verdict="broken" if finding.is_break else "changed")
+
+    problems = [finding.sentence for finding in findings if finding.is_break]
+    shown = [replace(column, trend=trends.get(key)) for key, column in columns.items()]
+    ranks = {"broken": 0, "changed": 1, "usual": 2}
+    shown.sort(key=lambda column: ranks[column.trend.verdict if column.trend else "usual"])
+    changes = [finding.sentence for finding in findings if not finding.is_break]
+    drift = Drift(
         "compared",
-        summary,
-        rows_before=before.rows,
-        rows_now=now.rows,
+        _summary(turnover, batch, earlier, whole, rows_before, rows_now),
+        rows_before=rows_before,
+        rows_now=rows_now,
+        new_rows=turnover.batch.rows if turnover else None,
+        gone_rows=turnover.batch.gone if turnover else None,
         added=[name for name in now.types if name not in before.types],
-        removed=removed,
-        retyped=retyped,
-        columns=columns,
+        removed=[name for name in before.types if name not in now.types],
+        retyped={
+            name: f"{before.types[name]} -> {kind}"
+            for name, kind in now.types.items()
+            if before.types.get(name, kind) != kind
+        },
+        columns=shown,
         problems=problems,
-        limit=None if isinstance(max_drift, Mapping) else max_drift,
-        accepted=accepted,
+        changes=changes,
+        limit=options.table_limit,
+        accepted=options.accept_drift,
+        sizes=rows.trend(),
+    )
+    batch = replace(batch, accepted=bool(problems))
+    return drift, _extended(history, first_history(table, seen, options), batch, whole)
+
+
+def _turnover(
+    history: History, table: SourceTable, seen: Observation | None, options: CheckOptions
+) -> Turnover | None:
+    """By fingerprints, or else by the dates and ids of the pilot."""
+    if seen and seen.turnover:
+        return seen.turnover
+    before, rows = history.baseline, table.baseline.batch.rows
+    later = table.rows_after(before, options.target)
+    if later is None:
+        return None
+    return Turnover(replace(later, gone=max(before.batch.rows + later.rows - rows, 0)))
+
+
+def _as_part(before: Baseline) -> Batch:
+    return replace(before.batch, origin="part")
+
+
+def _extended(history: History, own: History, batch: Batch, whole: bool) -> History:
+    """The history after this run. `own` is what the run would leave if it were the first."""
+    width = len(own.baseline.columns)
+    if whole:
+        tables = latest_batches([*history.tables, history.baseline.batch], width)
+        baseline = replace(own.baseline, batch=batch)
+        return replace(own, baseline=baseline, tables=tables, refreshes=batch.number)
+    has_changed = bool(batch.rows or batch.gone)
+    batches = [
+        *(history.batches or own.batches or [_as_part(history.baseline)]),
+        *[batch] * has_changed,
+    ]
+    return replace(
+        own, batches=latest_batches(batches, width), refreshes=history.refreshes + has_changed
     )
 
 
-def _is_dated(name: str, kind: pa.DataType, quantiles: Array) -> bool:
-    """Dates, and integers that are named as periods are or that all read like 20240131."""
-    if not pa.types.is_integer(kind):
-        return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))
-    named = _PERIOD_NAME.fullmatch(name.lower())
-    return bool(named) or all(_DATE_DIGITS.fullmatch(f"{value:.0f}") for value in quantiles)
+@dataclass(frozen=True)
+class _Judge:
+    """Applies the rules for columns to a series of batches."""
+
+    before: Baseline
+    table: SourceTable
+    options: CheckOptions
+
+    def series(self, batches: Sequence[Batch]) -> dict[str, ColumnSeries]:
+        watched = {self.options.target, *self.options.classes}
+        follows_time = set(self.before.follows_time)
+        found = (
+            ColumnSeries.of(column, batches, column.name in watched, column.key in follows_time)
+            for column in self.table.baseline.columns
+        )
+        return {series.column.key: series for series in found if series}
+
+    def columns(
+        self, batches: Sequence[Batch], whole: bool, limits: bool = True
+    ) -> tuple[list[Finding], dict[str, Trend], dict[str, ColumnSeries]]:
+        """The findings about the last batch, a trend for each column, and the series."""
+        options, all_series = self.options, self.series(batches)
+        wording = Wording.of(batches[-1], batches[:-1], whole)
+        rules = {key: ColumnRules(s, wording, self.table.names) for key, s in all_series.items()}
+
+        def is_learned(column: WatchedColumn) -> bool:
+            return not (options.is_exempt(column.name) or options.limit_of(column.name))
+
+        columns = [column for column in self.table.baseline.columns if is_learned(column)]
+        series = {key: some for key, some in all_series.items() if is_learned(some.column)}
+        relations = RelationRules(batches, columns, series, wording)
+        findings = list(relations.swaps_and_leaks())
+        for rule in rules.values():
+            name = rule.series.column.name
+            if is_learned(rule.series.column) or (limits and not options.is_exempt(name)):
+                findings += filter(None, [rule.judge(options.limit_of(name))])
+        findings += relations.inversions()
+        return findings, {key: rule.usual_trend() for key, rule in rules.items()}, all_series
 
 
-def _value_distance(before: Baseline, now: Baseline, label: str) -> float | None:
-    old, new = before.columns[label], now.columns[label]
-    if 1 in (old.nulls, new.nulls) or old.unit != new.unit:
-        return None
-    if old.categories is not None and new.categories is not None:
-        return max(_excess(old.categories, new.categories), _excess(new.categories, old.categories))
-    if old.quantiles is None or new.quantiles is None:
-        return None
-    first, second = before.quantiles[old.quantiles], now.quantiles[new.quantiles]
-    if not np.isfinite([first, second]).all():
-        return None
-
-    def lead(lower: Array, upper: Array) -> float:
-        slack = _PRECISION * (np.abs(lower - old.centre) + np.abs(lower - new.centre))
-        ahead = np.arange(1, len(lower) + 1) - np.searchsorted(upper, lower + slack, "right")
-        return float(ahead.max() / len(lower))
-
-    return max(lead(first, second), lead(second, first), 0.0)
+def _schema_breaks(before: Baseline, now: Baseline, options: CheckOptions) -> list[Finding]:
+    gone = [name for name in before.types if name not in now.types]
+    findings = [Finding(f"Column {name!r} has vanished from the source.", True) for name in gone]
+    by_label = {column.label: column for column in before.columns}
+    for column in now.columns:
+        old = by_label.get(column.label)
+        if old is None or before.nulls[old.key] == 1:
+            continue
+        if now.nulls[column.key] == 1 and not options.is_exempt(column.name):
+            findings.append(
+                Finding(f"Column {column.label!r} has become all null.", True, (column.key,))
+            )
+        elif old.is_ordered and not column.is_ordered and now.nulls[column.key] < 1:
+            sentence = f"Column {column.label!r} no longer holds numbers or dates."
+            findings.append(Finding(sentence, True, (column.key,)))
+    return findings
 
 
-def _excess(shares: dict[str, float], others: dict[str, float]) -> float:
-    """The least share that must move. Values that `others` does not list may be in its rest."""
-    shared = sum(max(share - others[key], 0) for key, share in shares.items() if key in others)
-    unlisted = sum(share for key, share in shares.items() if key not in others)
-    return float(shared + max(unlisted - (1 - sum(others.values())), 0))
+def _compare_tables(
+    before: Baseline,
+    now: Baseline,
+    tables: Mapping[str, ColumnSeries],
+    moving: set[str],
+    options: CheckOptions,
+) -> tuple[dict[str, ColumnDrift], list[Finding]]:
+    """Each column's change over the whole table, most changed first, and those over `max_drift`."""
+    by_label = {column.label: column for column in before.columns}
+    columns, findings, limit = {}, [], options.table_limit
+    for column in (column for column in now.columns if column.label in by_label):
+        key = column.key
+        nulls = before.nulls[by_label[column.label].key], now.nulls[key]
+        gated, distance = abs(nulls[1] - nulls[0]), None
+        if key in tables and np.isfinite(values := tables[key].distances[0, 1]):
+            distance = max(float(values), gated)
+            if key not in moving and not tables[key].moves_on:
+                is_sampled = tables[key].records["rows"][-1] < now.batch.rows
+                gated = max(gated, float(values) - is_sampled * tables[key].noise)
+        columns[key] = ColumnDrift(column.label, distance, *nulls)
+        if limit is not None and gated > limit:
+            sentence = (
+                f"Column {column.label!r} has drifted by {gated:.3g}, over max_drift={limit}."
+            )
+            findings.append(Finding(sentence, True, (key,)))
+    return dict(sorted(columns.items(), key=lambda item: -(item[1].distance or 0))), findings
 
 
-def _hashed(label: str) -> str:
-    return hashlib.sha256(label.encode(errors="surrogateescape")).hexdigest()[:16]
+def _told_once(findings: Sequence[Finding]) -> list[Finding]:
+    """Breaks first, and one finding for each column."""
+    told: set[str] = set()
+    kept = []
+    for finding in sorted(findings, key=lambda finding: not finding.is_break):
+        if told.isdisjoint(finding.keys):
+            kept.append(finding)
+            told.update(finding.keys)
+    return kept
+
+
+def _summary(
+    turnover: Turnover | None,
+    batch: Batch,
+    earlier: Sequence[Batch],
+    whole: bool,
+    rows_before: int,
+    rows_now: int,
+) -> str:
+    summary = f"Since the published run, the source went from {rows_before:,} to {rows_now:,} rows."
+    wording = Wording.of(batch, earlier, whole)
+    if turnover is None:
+        return f"{summary} New rows could not be told from old ones, so whole tables were compared."
+    if whole:
+        return f"{summary} Its rows were replaced, so it was compared whole with {wording.past}."
+    if not batch.rows:
+        return f"{summary} No row is new."
+    if not batch.keys:
+        return f"{summary} Too few of {wording.rows} could be sampled to judge their values."
+    return f"{summary} {wording.rows.capitalize()} were compared with {wording.past}."

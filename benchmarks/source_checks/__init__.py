@@ -1,0 +1,1 @@
+"""Replay real series through the source checks, honest and with planted faults."""

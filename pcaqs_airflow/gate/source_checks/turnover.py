@@ -1,0 +1,157 @@
+"""Which rows came and which went since the last run, from what the full read showed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcaqs_airflow.core.randomness import Hashes
+from pcaqs_airflow.gate.source_checks.batch import Batch, describe
+from pcaqs_airflow.gate.source_checks.fingerprints import Fingerprints, RowHashes, is_chosen, match
+from pcaqs_airflow.gate.source_checks.first_table import find_segments, first_batches
+from pcaqs_airflow.gate.source_checks.history import History
+from pcaqs_airflow.gate.source_checks.watch import Sightings, SourceWatch
+
+_AGREEMENT = 0.9
+_LEAST_COUNTED_ROWS = 20
+
+
+@dataclass(frozen=True)
+class Turnover:
+    """The change in a table's rows. Counts are estimates where a large table was rewritten.
+
+    Attributes:
+        batch: The new rows. It has no records if they could not be sampled fairly.
+        undone: The gone rows that came in a refresh which was accepted in spite of a problem.
+        hole: The gone rows of periods that vanished whole, although older rows remain.
+        hole_is_newest: Those periods are the newest ones.
+        repeated_before: The share of the last table's rows that had an exact copy.
+    """
+
+    batch: Batch
+    undone: int = 0
+    hole: int = 0
+    hole_is_newest: bool = False
+    repeated_before: float = 0.0
+
+
+@dataclass(frozen=True)
+class Observation:
+    """All that the full read gives to the source checks.
+
+    Attributes:
+        turnover: None if there were no earlier fingerprints to compare with.
+        first_batches: In that case, the parts of this table.
+    """
+
+    fingerprints: Fingerprints
+    turnover: Turnover | None = None
+    first_batches: list[Batch] = field(default_factory=list)
+
+
+def conclude(
+    watch: SourceWatch, seen: Sightings, history: History | None, target: str | None
+) -> Observation:
+    """Compare the sightings with the fingerprints of `history`, for which `watch` was planned."""
+    fresh, positions = seen.joined()
+    before = history.fingerprints if history else None
+    now = Fingerprints(
+        [column.key for column in watch.identifying],
+        [column.key for column in watch.columns],
+        seen.rate,
+        watch.piece_ids,
+        watch.piece_rows,
+        fresh,
+    )
+    if history is None or before is None:
+        _, sampled, values = seen.presumed.joined()
+        if not len(sampled):
+            return Observation(now)
+        segments = find_segments(watch.piece_rows[watch.is_fresh], sampled, values, watch.columns)
+        now = replace(now, rows=replace(fresh, ages=segments.ages_at(positions)))
+        batches = first_batches(segments, sampled, values, watch.columns, target)
+        return Observation(now, first_batches=batches)
+
+    rate = min(seen.rate, before.rate)
+    is_lost = ~np.isin(before.piece_ids, watch.piece_ids)
+    lost = before.rows_of(is_lost).below(rate)
+    lost = lost[np.argsort(lost.ages, kind="stable")]  # Of equal rows, the latest are the gone.
+    kept = before.carried_over(watch.piece_ids).below(rate)
+    partners = match(fresh.keys(watch.exact), lost.keys(watch.exact))
+    is_comparable = is_chosen(fresh.identities, rate)
+    is_new, is_gone = is_comparable & (partners < 0), np.ones(len(lost), bool)
+    is_gone[partners[partners >= 0]] = False
+
+    lost_rows = int(before.piece_rows[is_lost].sum())
+    rows_each = lost_rows / max(len(lost), 1)
+    gone = round(rows_each * np.count_nonzero(is_gone)) if len(lost) else lost_rows
+    new = max(int(watch.piece_rows[watch.is_fresh].sum()) - lost_rows + gone, 0)
+    is_presumed = is_comparable & (positions >= watch.presumed_from)
+    if np.count_nonzero(is_new & is_presumed) >= _AGREEMENT * np.count_nonzero(
+        is_new | is_presumed
+    ):
+        values = seen.presumed.joined()[2]
+    else:
+        _, sampled, values = seen.unknown.joined()
+        values = values[:, np.isin(sampled, positions[is_new])]
+        # A new row that equals an old one is not in this sample. If most are, it is not fair.
+        unknown = np.count_nonzero(~np.isin(fresh.keys(watch.exact)[is_new], watch.lost_keys))
+        values = values if 2 * unknown >= np.count_nonzero(is_new) else values[:, :0]
+
+    old = RowHashes.concatenate([kept, fresh[partners >= 0]])
+    batch = replace(
+        describe(values if new else values[:, :0], watch.columns, new, target),
+        gone=gone,
+        copies=_repeated_share(fresh[is_new].keys(exact=True), old.keys(exact=True)),
+        lookalikes=_repeated_share(fresh[is_new].identities, old.identities),
+    )
+    is_undone = np.isin(lost.ages, history.accepted_refreshes)
+    is_missing = is_gone & ~is_undone & ~np.isin(lost.identities, fresh.identities[is_new])
+    hole, hole_is_newest = _hole(lost.ages[is_missing], np.r_[kept.ages, lost.ages[~is_missing]])
+    turnover = Turnover(
+        batch,
+        undone=round(rows_each * np.count_nonzero(is_gone & is_undone)),
+        hole=round(rows_each * hole),
+        hole_is_newest=hole_is_newest,
+        repeated_before=_share_with_a_copy(before.rows.keys(exact=True)),
+    )
+
+    # A row that the last run's lower rate did not choose has no known age. It counts as new.
+    ages = np.append(lost.ages, np.int32(history.refreshes + 1))[partners]
+    return Observation(
+        replace(now, rows=RowHashes.concatenate([kept, replace(fresh, ages=ages)])), turnover
+    )
+
+
+def _repeated_share(new: Hashes, old: Hashes) -> float | None:
+    if len(new) < _LEAST_COUNTED_ROWS:
+        return None
+    ordered, known = np.sort(new), np.sort(old)
+    distinct = ordered[np.r_[True, ordered[1:] != ordered[:-1]]]
+    is_unseen = np.searchsorted(known, distinct) == np.searchsorted(known, distinct, "right")
+    return 1 - np.count_nonzero(is_unseen) / len(new)
+
+
+def _share_with_a_copy(keys: Hashes) -> float:
+    """By Good and Turing's rule, this is also the chance that an honest new row is a copy."""
+    repeats = np.diff(np.sort(keys)) == 0
+    return np.count_nonzero(np.r_[repeats, False] | np.r_[False, repeats]) / max(len(keys), 1)
+
+
+def _hole(missing: NDArray[np.int32], remaining: NDArray[np.int32]) -> tuple[int, bool]:
+    """The fingerprints of ages that vanished after an age that stays, and if none stays later."""
+    if not (len(missing) and len(remaining)):
+        return 0, False
+    first = min(missing.min(), remaining.min())
+    span = max(missing.max(), remaining.max()) - first + 1
+    gone, left = (np.bincount(ages - first, minlength=span) for ages in (missing, remaining))
+    has_vanished, stays = gone > 9 * left, left > 9 * gone
+    # Ages are rough in the first table, so a few older rows that stay prove nothing.
+    is_hole = has_vanished & (2 * np.cumsum(left * stays) >= gone)
+    count = int(gone[is_hole].sum())
+    # Where rows went from everywhere, some small periods vanish by chance.
+    if count < max(_LEAST_COUNTED_ROWS, gone[stays].sum(), gone[~has_vanished].sum() / 2):
+        return 0, False
+    return count, not stays[is_hole.argmax() :].any()

@@ -1,0 +1,232 @@
+"""The observer of the full read. It notes fingerprints, and samples the rows that may be new."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcaqs_airflow.core.randomness import Hashes, stream
+from pcaqs_airflow.gate.source_checks.fingerprints import (
+    MOST_FINGERPRINTS,
+    Fingerprints,
+    RowHashes,
+    identifying_columns,
+    is_chosen,
+    row_hashes,
+)
+from pcaqs_airflow.gate.source_checks.values import (
+    Array,
+    WatchedColumn,
+    column_values,
+    label_values,
+    table_values,
+)
+from pcaqs_airflow.io.table import Chunk, take_rows
+
+Positions = NDArray[np.int64]
+
+_SAMPLED_VALUES = 2**21
+_LEAST_SAMPLED_ROWS, _MOST_SAMPLED_ROWS = 1_024, 65_536
+
+
+class SourcePiece(Protocol):
+    """A part of a source, whose rows stay the same for as long as its id does."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def rows(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class RowSample:
+    """The `most` rows with the lowest random priorities. `a + b` samples the rows of both."""
+
+    most: int
+    parts: list[tuple[Array, Positions, Array]]
+    """Priorities, positions in the table, and (columns, rows) values."""
+
+    def __add__(self, other: RowSample) -> RowSample:
+        both = RowSample(self.most, [*self.parts, *other.parts])
+        is_large = sum(len(part[0]) for part in both.parts) > 2 * self.most
+        return RowSample(self.most, [both.joined()]) if is_large else both
+
+    def joined(self) -> tuple[Array, Positions, Array]:
+        """The sample as one part, in table order."""
+        parts = self.parts or [(np.empty(0), np.empty(0, np.int64), np.empty((0, 0)))]
+        priorities, positions, values = (
+            np.concatenate(a, axis=-1) for a in zip(*parts, strict=True)
+        )
+        if len(priorities) <= self.most:
+            return priorities, positions, values
+        kept = np.sort(np.argpartition(priorities, self.most)[: self.most])
+        return priorities[kept], positions[kept], values.take(kept, axis=1)
+
+
+@dataclass(frozen=True)
+class Sightings:
+    """What some chunks showed of the pieces that the last run did not have.
+
+    Attributes:
+        rate: The share of rows that `chosen` stands for.
+        chosen: Fingerprints of rows, with their positions in the table.
+        presumed: A sample of the rows that are new if the table was only added to.
+        unknown: A sample of the chosen rows that no lost piece held. It serves otherwise.
+    """
+
+    rate: float
+    chosen: list[tuple[RowHashes, Positions]]
+    presumed: RowSample
+    unknown: RowSample
+
+    def __add__(self, other: Sightings) -> Sightings:
+        both = Sightings(
+            min(self.rate, other.rate),
+            [*self.chosen, *other.chosen],
+            self.presumed + other.presumed,
+            self.unknown + other.unknown,
+        )
+        if sum(len(rows) for rows, _ in both.chosen) <= 4 * MOST_FINGERPRINTS:
+            return both
+        # One chosen row has very many copies. A lower rate leaves it out, and memory stays flat.
+        identities = np.concatenate([rows.identities for rows, _ in both.chosen])
+        rate = 0.999 * float(np.partition(identities, MOST_FINGERPRINTS)[MOST_FINGERPRINTS]) / 2**64
+        lower = Sightings(min(rate, both.rate), both.chosen, both.presumed, both.unknown)
+        return Sightings(lower.rate, [lower.joined()], both.presumed, both.unknown)
+
+    def joined(self) -> tuple[RowHashes, Positions]:
+        """The chosen rows and their positions, in table order."""
+        rows = RowHashes.concatenate([rows for rows, _ in self.chosen])
+        positions = np.concatenate([np.empty(0, np.int64), *(p for _, p in self.chosen)])
+        kept = is_chosen(rows.identities, self.rate)
+        return rows[kept], positions[kept]
+
+
+@dataclass(frozen=True)
+class SourceWatch:
+    """Call it with each chunk, and add up the results. Threads may call it at once.
+
+    Attributes:
+        identifying: The columns whose hash chooses the rows that get a fingerprint.
+        piece_ids, piece_rows: Of every piece of the source, those that are read first.
+        is_fresh: Which pieces are read, and were not in the last run's table.
+        presumed_from: Rows of fresh pieces from this position on are presumed to be new.
+        lost_keys: The sorted keys of the rows in the pieces that the source no longer has.
+        exact: Rows are matched by their whole content, and not only by their identity.
+    """
+
+    columns: list[WatchedColumn]
+    identifying: list[WatchedColumn]
+    rate: float
+    piece_ids: Hashes
+    piece_rows: NDArray[np.int64]
+    is_fresh: NDArray[np.bool_]
+    presumed_from: int
+    presumed_rows: int
+    lost_keys: Hashes
+    exact: bool
+    sample_rows: int
+
+    def __call__(self, chunk: Chunk) -> Sightings:
+        ends = np.cumsum(self.piece_rows)
+        first, last = np.searchsorted(ends, [chunk.start, chunk.start + len(chunk.data)], "right")
+        if not self.is_fresh[first : last + 1].any():
+            return self.nothing()
+        random = stream(0, "source checks: sample", chunk.index)
+
+        def fresh(rows: NDArray[np.intp]) -> NDArray[np.intp]:
+            return rows[self.is_fresh[np.searchsorted(ends, chunk.start + rows, "right")]]
+
+        def sample(rows: NDArray[np.intp]) -> RowSample:
+            if not len(rows):
+                return RowSample(self.sample_rows, [])
+            values = table_values(take_rows(chunk.data, rows), self.columns)
+            return RowSample(
+                self.sample_rows, [(random.random(len(rows)), chunk.start + rows, values)]
+            )
+
+        identities = row_hashes(column_values(chunk.data, self.identifying), len(chunk.data))
+        rows = fresh(np.flatnonzero(is_chosen(identities, self.rate)))
+        data = chunk.data if len(rows) == len(chunk.data) else take_rows(chunk.data, rows)
+        contents = row_hashes(column_values(data, self.columns), len(rows)).astype(np.uint32)
+        pieces = np.searchsorted(ends, chunk.start + rows, "right").astype(np.int32)
+        chosen = RowHashes(identities[rows], contents, pieces, np.zeros_like(pieces))
+
+        skipped = min(max(self.presumed_from - chunk.start, 0), len(chunk.data))
+        candidates = len(chunk.data) - skipped
+        count = random.binomial(candidates, min(self.sample_rows / max(self.presumed_rows, 1), 1))
+        presumed = fresh(skipped + np.sort(random.choice(candidates, count, replace=False)))
+        unknown = rows[:0]
+        if len(self.lost_keys):
+            keys = chosen.keys(self.exact)
+            nearest = self.lost_keys.take(np.searchsorted(self.lost_keys, keys), mode="clip")
+            unknown = rows[nearest != keys]
+        return Sightings(
+            self.rate, [(chosen, chunk.start + rows)], sample(presumed), sample(unknown)
+        )
+
+    def nothing(self) -> Sightings:
+        """The result of reading no chunk."""
+        empty = RowSample(self.sample_rows, [])
+        return Sightings(self.rate, [], empty, empty)
+
+
+def sample_rows(columns: Sequence[WatchedColumn]) -> int:
+    """How many rows a sample of these columns may have."""
+    return min(max(_SAMPLED_VALUES // len(columns), _LEAST_SAMPLED_ROWS), _MOST_SAMPLED_ROWS)
+
+
+def plan_watch(
+    columns: list[WatchedColumn],
+    pilot: Array,
+    before: Fingerprints | None,
+    read: Sequence[SourcePiece],
+    unread: Sequence[SourcePiece] = (),
+) -> SourceWatch:
+    """Prepare the observer.
+
+    Args:
+        pilot: (columns, rows) Values from which a first run chooses the identifying columns.
+        before: The last run's fingerprints. All of its identifying columns must be in `columns`.
+        read: The pieces whose chunks the observer will see, in order.
+        unread: The source's other pieces.
+    """
+    pieces = [*read, *unread]
+    piece_ids = label_values([piece.id for piece in pieces]).astype(np.uint64)
+    piece_rows = np.array([piece.rows for piece in pieces], np.int64)
+    is_fresh = np.arange(len(pieces)) < len(read)
+    rate = min(MOST_FINGERPRINTS / max(piece_rows.sum(), 1), 1.0)
+    presumed_from, exact, lost_keys, most = 0, False, np.empty(0, np.uint64), sample_rows(columns)
+    if before is None:
+        identifying, most = identifying_columns(columns, pilot), most // 2
+    else:
+        by_key = {column.key: column for column in columns}
+        identifying = [by_key[key] for key in before.identifying]
+        is_fresh &= ~np.isin(piece_ids, before.piece_ids)
+        is_lost = ~np.isin(before.piece_ids, piece_ids)
+        if is_lost.all():
+            # The table was written again. New rows are usually at its end, and old ones may have
+            # been updated or stamped with a new time.
+            presumed_from = int(before.piece_rows.sum())
+        else:
+            rate, exact = min(rate, before.rate), before.keys == list(by_key)
+        lost_keys = np.sort(before.rows_of(is_lost).keys(exact))
+    presumed_rows = max(int(piece_rows[is_fresh].sum()) - presumed_from, 0)
+    return SourceWatch(
+        columns=columns,
+        identifying=identifying,
+        rate=float(rate),
+        piece_ids=piece_ids,
+        piece_rows=piece_rows,
+        is_fresh=is_fresh,
+        presumed_from=presumed_from,
+        presumed_rows=presumed_rows,
+        lost_keys=lost_keys,
+        exact=exact,
+        sample_rows=most,
+    )

@@ -1,0 +1,172 @@
+"""The source checks in whole runs."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pandas as pd
+import pytest
+
+import pcaqs_airflow
+from pcaqs_airflow.errors import GateRefusedError, SettingsError
+from pcaqs_airflow.gate.report.model import Report
+from tests.source_checks.payments import week
+
+
+class Source:
+    """A folder with a file for each week, and a job on it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.runs = folder, 0
+        (folder / "weeks").mkdir()
+        for number in range(8):
+            self.write(number, week(number, 1000))
+
+    def write(self, number: int, frame: pd.DataFrame) -> None:
+        frame.to_parquet(self.folder / f"weeks/week-{number}.parquet", index=False)
+
+    def run(self, **options) -> dict:
+        self.runs += 1
+        defaults = {
+            "source": str(self.folder / "weeks"),
+            "destination": str(self.folder / "sample.parquet"),
+            "workdir": str(self.folder / "runs"),
+            "as_of": datetime(2024, 3, 1, tzinfo=UTC) + timedelta(weeks=self.runs),
+            "rate": 0.05,
+        }
+        return pcaqs_airflow.run(**defaults | options)
+
+
+@pytest.fixture
+def source(tmp_path):
+    return Source(tmp_path)
+
+
+def report_of(result: dict) -> Report:
+    return Report.from_json(Path(result["report"]).with_suffix(".json").read_bytes())
+
+
+def times(frame: pd.DataFrame, factor: float) -> pd.DataFrame:
+    return frame.assign(amount=frame.amount * factor)
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+def test_a_broken_week_is_refused_and_the_mended_one_passes(source, incremental):
+    assert report_of(source.run(incremental=incremental)).drift.status == "first"
+    new = week(8, 1000)
+    source.write(8, times(new, 100))
+    message = f"In the {len(new):,} new rows, the median 'amount' is [12],.*accept_drift"
+    with pytest.raises(GateRefusedError, match=message) as refusal:
+        source.run(incremental=incremental)
+    failed = [each["name"] for each in refusal.value.facts["assertions"] if not each["success"]]
+    assert failed == ["expect_source_not_to_have_drifted"]
+    page = Path(refusal.value.facts["report"]).read_text()
+    assert page.count('class="panel history broken"') == 1
+
+    source.write(8, pd.concat([new, week(3, 1000)]))
+    with pytest.raises(GateRefusedError, match="loaded twice"):
+        source.run(incremental=incremental)
+
+    source.write(8, times(new, 1.35))
+    result = source.run(incremental=incremental)
+    assert result["published"]
+    assert "the median 'amount'" in result["changes"][0]
+    assert result["changes"][0] in report_of(result).verdict
+
+
+def test_an_accepted_change_is_named_and_the_next_run_passes(source, caplog):
+    source.run()
+    source.write(8, week(8, 1000).replace({"channel": {"web": "online"}}))
+    with caplog.at_level("INFO"):
+        result = source.run(accept_drift=True)
+    assert "'channel'" in result["accepted"][0]
+    assert result["accepted"][0] in caplog.text
+    source.write(9, week(9, 1000).replace({"channel": {"web": "online"}}))
+    assert source.run()["accepted"] == []
+
+
+def test_a_database_table_is_checked_by_its_new_rows(source):
+    def insert(frame):
+        with duckdb.connect(source.folder / "db.duckdb") as database:
+            database.register("frame", frame)
+            database.execute("create table if not exists t as from frame limit 0")
+            database.execute("insert into t from frame")
+
+    address = f"duckdb://{source.folder}/db.duckdb?table=t"
+    insert(pd.concat([week(number, 1000) for number in range(20)]))
+    source.run(source=address)
+    insert(week(20, 1000).assign(repaid=lambda frame: ~frame.repaid))
+    with pytest.raises(GateRefusedError, match=r"'repaid'.*inverted"):
+        source.run(source=address)
+
+
+BROKEN_TABLES = {
+    "has vanished": lambda frame: frame.drop(columns="amount"),
+    "has become all null": lambda frame: frame.assign(amount=np.nan),
+    "under half": lambda frame: frame.head(400),
+}
+
+
+@pytest.mark.parametrize("cause", BROKEN_TABLES)
+def test_a_broken_table_is_refused_until_accepted(source, cause):
+    file = str(source.folder / "weeks/week-0.parquet")
+    source.run(source=file)
+    source.write(0, BROKEN_TABLES[cause](week(0, 1000)))
+    with pytest.raises(GateRefusedError, match=f"{cause}.*accept_drift"):
+        source.run(source=file)
+    assert cause in report_of(source.run(source=file, accept_drift=True)).verdict
+    assert source.run(source=file)["published"]
+
+
+def test_max_drift_limits_the_whole_table_or_named_columns(source):
+    source.run()
+    source.write(8, times(week(8, 1000), 100))
+    with pytest.raises(SettingsError, match=r"max_drift names 'amont'.*'amount'"):
+        source.run(max_drift={"amont": None})
+    source.write(9, times(week(9, 1000), 1.3))
+    result = source.run(max_drift={"amount": None})
+    distance = next(c.distance for c in report_of(result).drift.columns if c.name == "amount")
+    assert distance == pytest.approx(0.1, abs=0.02)
+    source.write(10, week(10, 1000).assign(twin=lambda frame: frame.twin + 1.2))
+    with pytest.raises(GateRefusedError, match=r"'twin' has drifted by 0\.0[345]") as refusal:
+        source.run(max_drift=0.025)
+    assert not any(f"'{name}'" in str(refusal.value) for name in ("id", "at", "week"))
+
+
+def test_a_newly_excluded_column_is_not_drift_and_leaves_the_history(source):
+    source.run(job="payments")
+    source.write(8, week(8, 1000))
+    result = source.run(job="payments", exclude="amount")
+    assert report_of(result).drift.new_rows == len(week(8, 1000))
+    folder = Path(result["report"]).parents[1]
+    for name in ("validate/profile.npz", "assign_strata/source.npz"):
+        assert b"amount" not in (folder / name).read_bytes()
+    assert "amount" not in json.dumps(vars(report_of(result).drift), default=str)
+
+
+def test_the_report_says_when_the_history_is_gone(source):
+    shutil.rmtree(Path(source.run()["report"]).parents[1])
+    assert report_of(source.run()).drift.status == "unavailable"
+
+
+def test_the_expectation_works_from_a_baseline_uri(source):
+    import great_expectations as gx
+
+    from pcaqs_airflow.expectations import ExpectSourceNotToHaveDrifted
+
+    baseline = str(Path(source.run()["report"]).with_name("profile.npz"))
+    frames = gx.get_context(mode="ephemeral").data_sources.add_pandas("frames")
+    batch = frames.read_dataframe(week(0, 1000))
+    for factor in (1, 100):
+        source.write(8, times(week(8, 1000), factor))
+        reference = str(source.folder / f"reference-{factor}.npz")
+        pcaqs_airflow.write_reference(str(source.folder / "weeks"), reference)
+        expectation = ExpectSourceNotToHaveDrifted(reference_uri=reference, baseline_uri=baseline)
+        result = batch.validate(expectation)
+        assert result.success == (factor == 1)
+    assert "median 'amount'" in result.result["details"]["reasons"][0]
