@@ -47,8 +47,10 @@ class AirflowConnections:
         from airflow.sdk.io import get_fs
 
         # Airflow's own hooks only warn about an unknown id, then use ambient credentials.
-        self.connection(conn_id)
+        extras = self.connection(conn_id).extra_dejson
         fs = get_fs(scheme, conn_id)
+        if extras.get("s3_additional_kwargs"):
+            fs.s3_additional_kwargs = extras["s3_additional_kwargs"]
         if hasattr(fs, "set_session") and not hasattr(fs, "_session_is_owned"):
             _keep_first_client(fs)
         return fs

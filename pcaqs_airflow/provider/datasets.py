@@ -19,13 +19,18 @@ _POSTGRES_PORT = 5432
 
 @dataclass(frozen=True)
 class Dataset:
+    """A table's name in OpenLineage."""
+
     namespace: str
     name: str
 
     @property
     def uri(self) -> str:
-        local = self.namespace == _LOCAL
-        return f"file://{self.name}" if local else f"{self.namespace}/{self.name}"
+        """The same as an asset's URI. Airflow would drop an Azure container before an `@`."""
+        if self.namespace == _LOCAL:
+            return f"file://{self.name}"
+        scheme, _, server = self.namespace.partition("://")
+        return f"{scheme}://{'/'.join(reversed(server.split('@')))}/{self.name}"
 
 
 def file_dataset(uri: str) -> Dataset | None:
@@ -37,7 +42,12 @@ def file_dataset(uri: str) -> Dataset | None:
         path = rest if separator else uri
         return Dataset(_LOCAL, os.path.normpath(path)) if Path(path).is_absolute() else None
     authority, _, key = rest.partition("/")
-    return Dataset(f"{scheme}://{authority.rpartition('@')[2]}", key.rstrip("/") or "/")
+    # In Azure's `container@account.dfs.core.windows.net`, the container is no connection.
+    has_container = (
+        scheme.startswith(("abfs", "wasb", "az", "adl")) and "." in authority.rpartition("@")[2]
+    )
+    server = "@".join(authority.split("@")[-2 if has_container else -1 :])
+    return Dataset(f"{scheme}://{server}", key.rstrip("/") or "/")
 
 
 def dataset_at(uri: str, connections: Connections) -> Dataset:

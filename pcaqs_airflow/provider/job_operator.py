@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow.providers.common.compat.sdk import AirflowSkipException
+from airflow.providers.common.compat.sdk import AirflowSkipException, AirflowTaskTimeout
 
 from pcaqs_airflow.config import HIDDEN, STAGES, OutputConfig, RunConfig
-from pcaqs_airflow.errors import GateRefusedError, SettingsError
+from pcaqs_airflow.errors import GateRefusedError, PcaqsError, SettingsError
 from pcaqs_airflow.provider.assets import describe_publication, outlets_of
 from pcaqs_airflow.provider.connections import AirflowConnections
 from pcaqs_airflow.provider.keywords import OptionsOperator
@@ -89,6 +90,12 @@ class JobOperator(OptionsOperator):
                 result = self.run_stages(job, progress)
             except GateRefusedError as refusal:
                 raise self._explained(refusal, job, context) from None
+            except (Exception, AirflowTaskTimeout) as error:
+                task = context["ti"]
+                if task.try_number > task.max_tries and not isinstance(error, PcaqsError):
+                    with suppress(Exception):  # The workdir may be the very thing that failed.
+                        job.run.mark_failed(f"The last try failed with {type(error).__name__}.")
+                raise
             finally:
                 self._lineage = tuple(trace(job, self.stages, result))
         result = self._for_xcom(result, job, context)

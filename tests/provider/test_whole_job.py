@@ -1,11 +1,15 @@
 """DownsampleOperator, named jobs, and what a trigger can override."""
 
 import json
+import os
+import re
 from pathlib import Path
 
 import pyarrow.parquet as pq
 
 import pcaqs_airflow
+from pcaqs_airflow.provider.connections import AirflowConnections
+from pcaqs_airflow.storage import locate
 from tests.samples import mixed_table, write_files
 
 
@@ -85,3 +89,34 @@ def test_a_suite_is_found_beside_the_dag_s_file(airflow, options):
     run = airflow.run(one_task(options | {"suite": "suite.json"}))
 
     assert run.xcoms["all"]["assertions"][0]["name"] == never["type"]
+
+
+def test_a_copy_of_the_source_lasts_until_the_last_try_and_no_longer(airflow, options, tmp_path):
+    mixed_table().to_pandas().to_csv(tmp_path / "source.csv", index=False)
+    options["source"] = str(tmp_path / "source.csv")
+    run = airflow.run(f"""
+        from pathlib import Path
+        from unittest.mock import patch
+
+        def count_copies(context):
+            copies = list(Path({options["workdir"]!r}).glob("*/*/*/extract/**/*.parquet"))
+            print("Has a copy:", bool(copies))
+            patch.stopall()
+
+        down = patch("pcaqs_airflow.pipeline.sample.sample", side_effect=ConnectionError)
+        hooks = {{"pre_execute": lambda _: down.start(), "on_retry_callback": count_copies}}
+        hooks["on_failure_callback"] = count_copies
+        DownsampleTaskGroup(**{options!r}, task_arguments={{"sample": hooks}})
+    """)
+
+    assert re.findall(r"Has a copy: (\w+)", run.log) == ["True", "False"]
+
+
+def test_a_connection_can_name_the_encryption_of_its_uploads(s3, monkeypatch):
+    connection = json.loads(os.environ["AIRFLOW_CONN_LAKE"])
+    connection["extra"]["s3_additional_kwargs"] = {"ServerSideEncryption": "aws:kms"}
+    monkeypatch.setenv("AIRFLOW_CONN_LAKE", json.dumps(connection))
+    locate(f"{s3.url}/file", AirflowConnections()).write_bytes(b"x")
+
+    stored = s3.fs.call_s3("head_object", Bucket=s3.bucket, Key="file")
+    assert stored["ServerSideEncryption"] == "aws:kms"
