@@ -18,7 +18,7 @@ from pcaqs_airflow.io.table import row_count
 from pcaqs_airflow.pipeline.artifacts import PROFILE, SNAPSHOT, STATE
 from pcaqs_airflow.pipeline.job import Job, StageAttempt
 from pcaqs_airflow.runs.folder import Manifest, RunFolder
-from pcaqs_airflow.sampling.incremental.refresh import Published, needs_every_row, pieces_to_read
+from pcaqs_airflow.sampling.incremental.changes import Published, needs_every_row, pieces_to_read
 from pcaqs_airflow.sampling.incremental.state import Batch, State
 from pcaqs_airflow.sampling.profile import TableProfile, count_classes
 from pcaqs_airflow.storage import Location

@@ -272,7 +272,7 @@ def test_the_gate_judges_the_old_rows_too(tmp_path, monkeypatch):
     lake.run()
     lake.add(6)
     monkeypatch.setattr(  # Only the first day's rows are carried over.
-        "pcaqs_airflow.sampling.incremental.refresh.carry_over",
+        "pcaqs_airflow.sampling.incremental.changes.carry_over",
         lambda table, unread, *rest: carry_over(table, unread[:1], *rest),
     )
     with pytest.raises(GateRefusedError):

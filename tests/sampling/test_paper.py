@@ -64,10 +64,12 @@ def test_exact_allocation_keeps_each_stratum_within_a_row(small_chunks):
 )
 def test_every_rule_keeps_the_size_and_beats_random(options):
     frame = correlated(1000, 24)
-    frame = (frame - frame.mean()) / frame.std()
-    draws = [sample(frame, rows=100, selection="random", seed=s, **options) for s in range(10)]
-    assert {len(kept) for kept in draws} == {100}
-    assert np.mean([(kept.mean() ** 2).mean() for kept in draws]) < 1 / 100 - 1 / 1000
+    scores = PCA(1).fit_transform(StandardScaler().fit_transform(frame))[:, 0]
+    upper = scores > np.median(scores)
+    draws = [sample(frame, rows=200, selection="random", seed=s, **options) for s in range(16)]
+    assert {len(kept) for kept in draws} == {200}
+    # Simple random samples have a mean square of 40, and pass this one time in a thousand.
+    assert np.mean([(upper[kept.index].sum() - 100) ** 2 for kept in draws]) < 10
 
 
 def test_weights_never_replace_a_source_column():
