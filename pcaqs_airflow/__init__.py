@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pcaqs_airflow.api import compare, run, sample, split, write_reference
+    from pcaqs_airflow.api import compare, plan, run, sample, split, write_reference
     from pcaqs_airflow.config.files import load_settings
     from pcaqs_airflow.operators import DownsampleOperator
     from pcaqs_airflow.provider.task_group import DownsampleTaskGroup
@@ -17,6 +17,7 @@ __all__ = [
     "DownsampleTaskGroup",
     "compare",
     "load_settings",
+    "plan",
     "run",
     "sample",
     "split",

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace as replaced
 from datetime import date
-from typing import TYPE_CHECKING, Any, Literal, Never, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Never, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -28,8 +28,11 @@ from pcaqs_airflow.storage import locate
 
 if TYPE_CHECKING:
     from pcaqs_airflow.gate.report.model import Report
+    from pcaqs_airflow.pipeline.plan import Plan
 
 Frame = TypeVar("Frame")
+Result = TypeVar("Result")
+Keywords = ParamSpec("Keywords")
 Names = str | Sequence[str]
 Place = str | os.PathLike[str]
 
@@ -311,6 +314,38 @@ def run(
     from pcaqs_airflow.pipeline import Job, run_job
 
     return run_job(Job.standalone(settings, AirflowConnections(), progress))
+
+
+def _with_keywords_of(
+    other: Callable[Keywords, Any],
+) -> Callable[[Callable[..., Result]], Callable[Keywords, Result]]:
+    """Tell editors and type checkers that a function takes the arguments of `other`."""
+    return lambda function: function
+
+
+@_with_keywords_of(run)
+def plan(
+    source: Place | None = None,
+    destination: Place | None = None,
+    *,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Plan:
+    """Say what `run` would do with the same arguments, and estimate how many rows are enough.
+
+    Nothing is written. The destination and the size may be left out.
+
+    Example:
+        >>> import numpy as np, pandas as pd
+        >>> values = np.random.default_rng(1).lognormal(size=2000)
+        >>> pd.DataFrame({"x": values}).to_parquet("big.parquet")
+        >>> [size.rows for size in plan("big.parquet", rate=0.1).estimates]
+        [200, 800]
+    """
+    from pcaqs_airflow.pipeline.plan import plan_job
+
+    settings = Settings.parse({"source": source, "destination": destination, **options})
+    return plan_job(settings, AirflowConnections(), progress)
 
 
 def _settings(function: str, arguments: Mapping[str, Any], *not_options: str) -> Settings:
