@@ -75,8 +75,10 @@ def check_is_ours(job: Job, existing: ExistingOutput | None, source: str | None)
 def check_erases_no_partitions(job: Job, existing: ExistingOutput | None) -> None:
     """A job that samples one day must not remove the other days, unless `replace` says so."""
     settings, erased = job.settings, existing.erased if existing else ()
-    if not (existing and erased) or settings.replace or settings.incremental:
+    if not (existing and erased) or settings.replace:
         return
+    if settings.incremental and sum(erased) < existing.rows:
+        return  # The sample follows its source, which has lost some partitions.
     if settings.overwrite and existing.marker is None and not existing.markers:
         return  # None of it is ours, and `overwrite` is the consent to replace such a table.
     if max(erased) >= _FEW_ROWS or 2 * sum(erased) >= existing.rows:

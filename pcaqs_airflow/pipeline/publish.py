@@ -19,7 +19,7 @@ from pcaqs_airflow.runs.staging import load_staged, pin
 _REPEATED = {
     "fit_pca": ("rows_fetched",),
     "sample": ("rows_kept", "rows_added", "rows_dropped"),
-    "validate": ("rows", "source_rows", "metrics", "report", "changes", "accepted"),
+    "validate": ("rows", "source_rows", "metrics", "query_gains", "report", "changes", "accepted"),
 }
 
 log = logging.getLogger(__name__)

@@ -123,7 +123,7 @@ def duck(folder, stack):
             duckdb.connect(folder / f"{name}.db", read_only=True) as connection,
             suppress(duckdb.CatalogException),
         ):
-            return connection.execute("FROM t").to_arrow_table()
+            return connection.sql("FROM t").to_arrow_table()
 
     return Target(
         str(folder),

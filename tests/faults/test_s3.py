@@ -18,8 +18,8 @@ from pcaqs_airflow.pipeline import Job, run_job, run_stage
 from pcaqs_airflow.runs.staging import load_staged
 from pcaqs_airflow.storage import locate
 from pcaqs_airflow.storage.artifacts import ArtifactStore
-from tests.faults.scenarios import options_for, write_source
 from tests.faults.proxy import S3Proxy, serving
+from tests.faults.scenarios import options_for, write_source
 from tests.faults.targets import S3Connections, Target
 from tests.io.support import Bench, always
 
@@ -160,7 +160,7 @@ def test_a_workdir_outage_while_delta_loads_is_passing(s3, proxy, connections, t
     staged = Bench(tmp_path).stage({"x": [1]})
     staged = replace(staged, store=ArtifactStore(locate(f"{s3.url}/parts", connections)))
     proxy.choose_fault = lambda method, path: "reset"
-    with pytest.raises(TransientError, match=r"0\.parquet"):
+    with pytest.raises(TransientError, match="Could not connect"):
         open_sink(Settings(destination=f"delta://{tmp_path}/t"), connections).publish(
             staged, always
         )

@@ -108,3 +108,23 @@ def test_a_pinned_sample_outlasts_a_second_try_of_its_run(tmp_path):
 def test_a_folder_may_not_hold_the_source(tmp_path):
     with pytest.raises(DestinationError, match="inside the destination"):
         Lake(tmp_path, str(tmp_path)).run(partition_by="day", overwrite=True)
+
+
+def test_an_incremental_sample_loses_a_partition_with_its_source(tmp_path):
+    lake = Lake(tmp_path, f"delta://{tmp_path}/out")
+    rows = pq.read_table(tmp_path / "in.parquet").to_pandas()
+    for day in (1, 2, 3):
+        write(tmp_path / f"days/{day}.parquet", rows[rows.day == day].to_dict("list"))
+    options = {"source": tmp_path / "days", "incremental": True, "partition_by": "day", "seed": 0}
+    lake.run(**options)
+    before = lake.days()
+    (tmp_path / "days/1.parquet").unlink()
+    assert lake.run(**options, accept_drift=True)["rows_dropped"] == len(before.pop(1))
+    assert lake.days() == before
+
+
+def test_a_folder_may_be_partitioned_by_split(tmp_path):
+    lake = Lake(tmp_path, f"{tmp_path}/out")
+    lake.run(rate=0.5, splits={"train": 0.8, "test": 0.2}, partition_by="split")
+    sizes = [len(pq.read_table(tmp_path / f"out/split={name}")) for name in ("train", "test")]
+    assert sizes == [360, 90]

@@ -106,7 +106,9 @@ class PostgresSink:
             if before and plan.cleared:
                 emptied = before.keys() - self._rows_by_own_partition(session, table)
                 erased = tuple(before[partition] for partition in emptied)
-                should_write(ExistingOutput(sample.marker, erased=erased))
+                should_write(
+                    ExistingOutput(sample.marker, rows=sum(before.values()), erased=erased)
+                )
             if plan.cleared:
                 session.run("COMMIT")
         return plan
