@@ -5,7 +5,7 @@
 FOLDER has tables/nyc_green_taxi_2025_11.parquet and raw/AirQualityUCI.csv. The first run sees nine
 batches, and each refresh adds one. The table keeps its last 100 batches, so the newest is 1% to 10%
 of it. A refused honest refresh is accepted, as its owner would do. Every fault is planted at eight
-refreshes of each series, the first among them. No option is set.
+refreshes of each series, the first among them. No option is set. Evidently 0.7 needs pandas 2.
 
 The layouts are `files` (one for each batch), `rewritten` (one file or database table), `pushdown`
 (no full read), and `run`, which is `files` through `pcaqs_airflow.run` and is much slower.
@@ -38,7 +38,7 @@ from pcaqs_airflow.gate.source_checks.options import CheckOptions
 
 FIRST_BATCHES, KEPT_BATCHES, PLANTINGS = 9, 100, 8
 REFERENCE_BATCHES = 7
-HONEST = "honest"
+HONEST, OURS, THEIRS = "honest", "ours, on Evidently's cases", "Evidently"
 
 
 @dataclass(frozen=True)
@@ -150,49 +150,57 @@ class Evidently:
         return ["drift"] * int(self.process.stdout.readline())
 
 
+class Scores:
+    def __init__(self) -> None:
+        self.tried, self.wrong = Counter(), Counter()
+
+    def add(self, case: Case, reasons: list[str], *groups: str) -> None:
+        is_honest = case.fault == HONEST
+        for group in groups:
+            self.tried[group, is_honest] += 1
+            self.wrong[group, is_honest] += bool(reasons) == is_honest
+
+    def row(self, group: str) -> str:
+        keys = [(group, True), (group, False)]
+        cells = [
+            f"{self.wrong[key]} of {self.tried[key]}" if self.tried[key] else "" for key in keys
+        ]
+        return f"| {group} | {' | '.join(cells)} |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument(
         "--layout", choices=["files", "rewritten", "pushdown", "run"], default="files"
     )
-    parser.add_argument("--evidently", metavar="PYTHON", help="Score Evidently in our place.")
+    parser.add_argument("--evidently", metavar="PYTHON", help="A Python that has Evidently.")
+    parser.add_argument("--every", type=int, default=1, help="Give Evidently every nth case.")
     parser.add_argument("--series", nargs="+", choices=SERIES, default=list(SERIES))
     parser.add_argument("--batches", type=int, help="Stop each series after this many.")
     parser.add_argument("--seed", type=int, default=0, help="Chooses the columns to break.")
     arguments = parser.parse_args()
-    tried, wrong = Counter(), Counter()
+    scores = Scores()
     with tempfile.TemporaryDirectory() as folder:
         evidently = arguments.evidently and Evidently(arguments.evidently, Path(folder))
         for name in arguments.series:
-            series = SERIES[name](arguments.data)
-            is_run = arguments.layout == "run"
-            judge = evidently or (
-                ThroughRun(Path(folder, name)) if is_run else InMemory(arguments.layout)
-            )
-            for case in cases(series, arguments.batches, arguments.seed):
-                reasons = judge.reasons(case)
+            series, layout = SERIES[name](arguments.data), arguments.layout
+            ours = ThroughRun(Path(folder, name)) if layout == "run" else InMemory(layout)
+            for index, case in enumerate(cases(series, arguments.batches, arguments.seed)):
+                reasons = ours.reasons(case)
                 if case.number < FIRST_BATCHES:
                     continue
-                is_honest = case.fault == HONEST
-                groups = [(name, is_honest), ("all", is_honest), (case.fault, is_honest)]
-                tried.update(groups)
-                if bool(reasons) == is_honest:
-                    wrong.update(groups)
-                    what = (
-                        f"refused: {reasons[0]}"
-                        if is_honest
-                        else f"missed {case.fault} {case.detail}"
-                    )
-                    if not evidently:
-                        print(f"{name}, {series.names[case.number]}: {what}", flush=True)
-    print("\n| Series or fault | Honest refreshes refused | Faults missed |\n|---|--:|--:|")
-    for name in [*arguments.series, "all", *FAULTS]:
-        cells = [
-            f"{wrong[name, honest]} of {tried[name, honest]}" * bool(tried[name, honest])
-            for honest in (True, False)
-        ]
-        print(f"| {name} | {' | '.join(cells)} |")
+                scores.add(case, reasons, name, "all", case.fault)
+                if bool(reasons) == (case.fault == HONEST):
+                    what = reasons[0] if reasons else f"missed {case.fault} {case.detail}"
+                    print(f"{name}, {series.names[case.number]}: {what}", flush=True)
+                if evidently and index % arguments.every == 0:
+                    scores.add(case, reasons, OURS)
+                    scores.add(case, evidently.reasons(case), THEIRS)
+            print(scores.row(name), *map(scores.row, [OURS, THEIRS] if evidently else []), sep="\n")
+    print("\n| | Honest refreshes refused | Faults missed |\n|---|--:|--:|")
+    for name in [*arguments.series, "all", *FAULTS, *([OURS, THEIRS] if evidently else [])]:
+        print(scores.row(name))
 
 
 if __name__ == "__main__":

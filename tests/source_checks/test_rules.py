@@ -191,6 +191,20 @@ def test_after_an_accepted_change_both_the_new_way_and_a_repair_pass(layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
+def test_accepted_labels_can_be_mended_in_place(layout):
+    accepted = settled(layout).refresh({WEEKS: NEW.assign(fraud=1 - NEW.fraud)})
+    assert accepted.said
+    assert not accepted.refresh({"mended": NEW}, dropped=[WEEKS]).said
+
+
+def test_a_partition_key_may_move_on_although_it_is_a_class():
+    job = settled().refresh({WEEKS: NEW}, classes=("week", "fraud"))
+    assert not job.said
+    lost = {WEEKS + 1: week(WEEKS + 1).assign(fraud=0)}
+    assert "'fraud'" in job.refresh(lost, classes=("week", "fraud")).said
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
 def test_accepted_faults_in_the_rows_can_be_undone(layout):
     job, early = settled(layout), {f"again {n}": week(n) for n in range(WEEKS)}
     doubled = job.refresh(early)

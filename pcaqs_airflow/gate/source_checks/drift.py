@@ -14,7 +14,7 @@ from pcaqs_airflow.gate.source_checks.model import ColumnDrift, Drift, Trend
 from pcaqs_airflow.gate.source_checks.options import CheckOptions
 from pcaqs_airflow.gate.source_checks.relation_rules import RelationRules
 from pcaqs_airflow.gate.source_checks.row_rules import RowRules, time_step
-from pcaqs_airflow.gate.source_checks.series import ColumnSeries
+from pcaqs_airflow.gate.source_checks.series import SETTLED_BATCHES, ColumnSeries
 from pcaqs_airflow.gate.source_checks.source_table import SourceTable
 from pcaqs_airflow.gate.source_checks.turnover import Observation, Turnover
 from pcaqs_airflow.gate.source_checks.values import WatchedColumn
@@ -66,15 +66,14 @@ def measure_drift(
     )
     findings = [*_schema_breaks(before, now, options), *rows.judge(), *findings]
     tables = judge.series([before.batch, now.batch])
-    if not whole and batch.rows + batch.gone < _LARGE_TURNOVER * rows_now:
+    if not whole:
         # Old rows can be changed in place, in columns that do not identify them.
         in_place, table_trends, _ = judge.columns(
-            [before.batch, now.batch], whole=True, limits=False
+            [*history.tables, before.batch, now.batch], whole=True, limits=False
         )
-        findings += [finding for finding in in_place if finding.is_break or not batch.rows]
         trends = {**table_trends, **trends}
-    elif not whole:
-        trends = {**judge.columns([before.batch, now.batch], whole=True, limits=False)[1], **trends}
+        if batch.rows + batch.gone < _LARGE_TURNOVER * rows_now:
+            findings += [finding for finding in in_place if finding.is_break or not batch.rows]
     moving = {key for key, some in series.items() if some.moves_on} | set(now.follows_time)
     columns, over_limit = _compare_tables(before, now, tables, moving, options)
     findings = _told_once([*findings, *over_limit])
@@ -110,7 +109,10 @@ def measure_drift(
         sizes=rows.trend(),
     )
     batch = replace(batch, accepted=bool(problems))
-    return drift, _extended(history, first_history(table, seen, options), batch, whole)
+    own = first_history(table, seen, options)
+    if turnover is None:  # The next run may be able to tell its new rows again.
+        own = replace(own, batches=history.batches or own.batches)
+    return drift, _extended(history, own, batch, whole)
 
 
 def _turnover(
@@ -138,12 +140,18 @@ def _extended(history: History, own: History, batch: Batch, whole: bool) -> Hist
         baseline = replace(own.baseline, batch=batch)
         return replace(own, baseline=baseline, tables=tables, refreshes=batch.number)
     has_changed = bool(batch.rows or batch.gone)
-    batches = [
-        *(history.batches or own.batches or [_as_part(history.baseline)]),
-        *[batch] * has_changed,
-    ]
+    batches = history.batches or own.batches or [_as_part(history.baseline)]
+    batches = latest_batches([*batches, batch] if has_changed else batches, width)
+    if sum(each.origin == "refresh" for each in batches) >= SETTLED_BATCHES:
+        batches = [each for each in batches if each.origin != "part"]
+    # A repair may take the table back to how it was before an accepted change.
+    tables = [*history.tables, history.baseline.batch] if batch.accepted else history.tables
+    is_repairable = batch.accepted or any(each.accepted for each in batches)
     return replace(
-        own, batches=latest_batches(batches, width), refreshes=history.refreshes + has_changed
+        own,
+        batches=batches,
+        tables=tables[-2:] if is_repairable else [],
+        refreshes=history.refreshes + has_changed,
     )
 
 
@@ -156,10 +164,9 @@ class _Judge:
     options: CheckOptions
 
     def series(self, batches: Sequence[Batch]) -> dict[str, ColumnSeries]:
-        watched = {self.options.target, *self.options.classes}
         follows_time = set(self.before.follows_time)
         found = (
-            ColumnSeries.of(column, batches, column.name in watched, column.key in follows_time)
+            ColumnSeries.of(column, batches, self.options, column.key in follows_time)
             for column in self.table.baseline.columns
         )
         return {series.column.key: series for series in found if series}

@@ -48,7 +48,8 @@ class History:
     Attributes:
         baseline: That run's table.
         batches: The latest batches of new rows, oldest first.
-        tables: The tables before `baseline`, while whole tables are what the job compares.
+        tables: Tables before `baseline`: the latest, if each run replaces all the rows, and
+            otherwise those from just before an accepted change.
         refreshes: How many runs have changed the table's rows since the first.
         fingerprints: None if that run did not read all of the table.
     """

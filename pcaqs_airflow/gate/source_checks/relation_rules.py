@@ -38,7 +38,7 @@ class RelationRules:
     wording: Wording
 
     def swaps_and_leaks(self) -> Iterator[Finding]:
-        """Each finding is a break."""
+        """These breaks explain more than what the columns show alone, so they are told first."""
         yield from self._swaps()
         yield from self._leaks()
 
@@ -130,11 +130,13 @@ class RelationRules:
             # 1 if the column relates to the others as it did in that batch, and -1 if oppositely.
             agreement = (vectors[:-1] @ vectors[-1])[is_clear] / strengths[is_clear]
             is_lost = series.is_watched and series.is_settled and is_clear.all()
-            if agreement.max() < (0.15 if is_lost else -0.4):
+            # A rare class that is inverted shows in its share, and its correlations are noisy.
+            is_inverted = agreement.max() < -0.4 and series.top_shares[-1] < 0.9
+            if is_inverted or (is_lost and agreement.max() < 0.15):
                 partner = int(np.argmax(np.abs(vectors[:-1][is_clear].mean(axis=0))))
                 other = self.series[keys[np.flatnonzero(others)[partner]]].column.label
                 subject = f"the correlation of {series.column.label!r} with {other!r}"
-                how = "inverted" if agreement.max() < -0.4 else "joined to the wrong rows"
+                how = "inverted" if is_inverted else "joined to the wrong rows"
                 yield self.wording.finding(
                     f"correlation with {other}",
                     subject,

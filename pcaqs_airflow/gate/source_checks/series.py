@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcaqs_airflow.gate.source_checks.batch import LEAST_ROWS, QUANTILES, Batch, Records
+from pcaqs_airflow.gate.source_checks.options import CheckOptions
 from pcaqs_airflow.gate.source_checks.values import Array, WatchedColumn
 
 SETTLED_BATCHES = 5
@@ -56,6 +57,7 @@ class ColumnSeries:
 
     Attributes:
         is_watched: It is the target, or is named in `stratify_by`.
+        is_target: It is the target, which is never taken for a key.
         follows_time: In the last table it was an id, a date, a counter or a partition key.
     """
 
@@ -63,11 +65,16 @@ class ColumnSeries:
     batches: list[Batch]
     records: Records
     is_watched: bool = False
+    is_target: bool = False
     follows_time: bool = False
 
     @classmethod
     def of(
-        cls, column: WatchedColumn, batches: Sequence[Batch], is_watched: bool, follows_time: bool
+        cls,
+        column: WatchedColumn,
+        batches: Sequence[Batch],
+        options: CheckOptions,
+        follows_time: bool,
     ) -> ColumnSeries | None:
         """None unless both the last batch and an earlier one have the column."""
         key = column.key
@@ -77,7 +84,9 @@ class ColumnSeries:
         records = np.empty(len(having), having[-1].records.dtype)
         for place, batch in enumerate(having):
             records[place] = batch.records[batch.places[key]]
-        return cls(column, having, records, is_watched, follows_time and not is_watched)
+        is_target = column.name == options.target
+        is_watched = is_target or column.name in options.classes
+        return cls(column, having, records, is_watched, is_target, follows_time and not is_target)
 
     @cached_property
     def accepted(self) -> NDArray[np.bool_]:
@@ -142,7 +151,7 @@ class ColumnSeries:
     def is_partition_key(self) -> bool:
         """Whether the column has one value in most batches, and not because a class is rare."""
         shares = self.top_shares[:-1]
-        if self.is_watched or 2 * np.count_nonzero(shares == 1) < np.isfinite(shares).sum():
+        if self.is_target or 2 * np.count_nonzero(shares == 1) < np.isfinite(shares).sum():
             return False
         by_value = self.listed[1][:-1] / self.present[:-1, None]
         is_rare = (np.count_nonzero(by_value > 0, axis=0) >= 2) & ~(by_value > 0.1).any(axis=0)
@@ -151,7 +160,7 @@ class ColumnSeries:
     @cached_property
     def moves_on(self) -> bool:
         """Whether new values are expected, as in an id, a date or a partition key."""
-        if self.is_watched:
+        if self.is_target:
             return False
         if self.column.is_date or self.column.identifier or self.is_partition_key:
             return True
