@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import logging
 import os
+import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
@@ -32,7 +33,7 @@ from benchmarks.synthetic import ROWS_PER_GROUP
 
 TARGET = 1.4
 RATE = 0.01
-_KEY, _REGION = "dummy", "us-east-1"
+_KEY, _REGION = "dummy", "eu-west-1"
 
 
 @contextmanager
@@ -103,7 +104,9 @@ def ratios(
         for where in (None, half) if name == "Parquet" else (None,):
             work, before = f"{folder}/{uuid.uuid4().hex}", count()
             pcaqs_airflow.run(source, f"{work}.parquet", workdir=work, rate=RATE, where=where)
-            yield name + (" with `where`" if where else ""), (count() - before) / size
+            label, ratio = name + (" with `where`" if where else ""), (count() - before) / size
+            print(f"{folder}, {label}: {ratio:.3f}", file=sys.stderr)
+            yield label, ratio
         store.rm(folder, recursive=True)
 
 
@@ -120,7 +123,7 @@ def main() -> None:
     rows, found = arguments.millions * 10**6, {}
     with tempfile.TemporaryDirectory(prefix="pcaqs-bytes-") as scratch:
         if "local" in arguments.only:
-            list(ratios(250_000, scratch, scratch, "", read_locally))  # Imports are reads too.
+            list(ratios(20_000, scratch, scratch, "", read_locally))  # Imports are reads too.
             found["Local"] = dict(ratios(rows, scratch, scratch, "", read_locally))
         if "s3" in arguments.only:
             with counting_s3() as (endpoint, served):

@@ -39,9 +39,9 @@ CORES = (100, 1000)
 
 # Assumed, not measured: what an object store and the network give one process.
 BYTES_PER_SECOND = 100e6
-SECONDS_PER_PART = 0.05
 
-_SOURCE_READS = ("Fitting", "Stratifying", "Sampling")
+_FULL_READ = "Reading"
+_BOUNDED = "Fitting"  # It reads a few chunks, however large the table is.
 _PILOT_ROWS = 4096  # So that small runs fill the pilot, and it is not taken for a cost that grows.
 _TINY_SHARD_ROWS = 512
 _TINY_SHARD_COUNTS = (80, 280)
@@ -55,6 +55,10 @@ class Meter:
         default_factory=lambda: defaultdict(lambda: defaultdict(float))
     )
     most_held: int = 0
+
+    @property
+    def seconds(self) -> float:
+        return sum(step["executor"] + step["driver"] for step in self.steps.values())
 
     def map(
         self, function: Callable[[Any], Any], shards: Sequence[Shard[Any]], label: str
@@ -77,13 +81,10 @@ class Meter:
 @dataclass(frozen=True)
 class Run:
     meter: Meter
+    shards: int
     publish_seconds: float
     staged_bytes: int
     other_bytes: int
-
-    @property
-    def shards(self) -> float:
-        return self.meter.steps["Fitting"]["shards"]
 
 
 def run_job(source: Path, folder: Path, rate: float = RATE) -> Run:
@@ -91,13 +92,19 @@ def run_job(source: Path, folder: Path, rate: float = RATE) -> Run:
     meter = Meter()
     job = Job.open({**options, "workdir": folder / "work"}, "job/run", AirflowConnections())
     job = replace(job, engine=meter)
+    sizes: dict[str, int] = {}
     for stage in STAGES:
-        started = time.process_time()
+        started = time.process_time() - meter.seconds
         run_stage(job, stage)
-    seconds = time.process_time() - started
-    sizes = {path: info["size"] for path, info in job.run.location.files().items()}
+        seconds = time.process_time() - meter.seconds - started
+        sizes |= {path: info["size"] for path, info in job.run.location.files().items()}
     staged = sum(size for path, size in sizes.items() if "/sample/parts/" in path)
-    return Run(meter, seconds, staged, sum(sizes.values()) - staged)
+    shards = sum(
+        pq.read_metadata(file).num_row_groups
+        for file in [source, *source.glob("*")]
+        if file.is_file()
+    )
+    return Run(meter, shards, seconds, staged, sum(sizes.values()) - staged)
 
 
 def bytes_held_per_shard(folder: Path) -> float:
@@ -144,11 +151,6 @@ class ShardCosts:
     def scan_seconds(self, cores: int) -> float:
         return sum(step.seconds(cores) for step in self.steps.values())
 
-    @property
-    def load_seconds(self) -> float:
-        """The driver fetches each staged part, and writes its rows to the table."""
-        return self.publish_seconds + SECONDS_PER_PART + 2 * self.staged_bytes / BYTES_PER_SECOND
-
 
 def measure(folder: Path, millions: int) -> ShardCosts:
     write_synthetic(folder / "source", millions)
@@ -168,12 +170,12 @@ def measure(folder: Path, millions: int) -> ShardCosts:
         result_bytes = growth(lambda run: run.meter.steps[label]["bytes"])
         task_bytes = max(result_bytes * large.shards / counts["shards"], 1)
         executor, driver = counts["executor"] / large.shards, counts["driver"] / large.shards
-        read = source_bytes / large.shards if label in _SOURCE_READS else 0
+        read = source_bytes / large.shards if label == _FULL_READ else 0
         return Step(executor, driver, result_bytes, read, WAVES_AHEAD * WAVE_BYTES / task_bytes)
 
     return ShardCosts(
         rows=millions * ROWS_PER_FILE / large.shards,
-        steps={label: step(label) for label in large.meter.steps},
+        steps={label: step(label) for label in large.meter.steps if label != _BOUNDED},
         publish_seconds=growth(lambda run: run.publish_seconds),
         staged_bytes=growth(lambda run: run.staged_bytes),
         other_bytes=growth(lambda run: run.other_bytes),
@@ -207,17 +209,17 @@ def report(costs: ShardCosts, millions: int) -> str:
         [label, duration(s.executor_seconds), duration(s.driver_seconds), size(s.result_bytes)]
         for label, s in costs.steps.items()
     ]
-    measured.append(["Publishing to Delta", "", duration(costs.publish_seconds), ""])
+    measured.append(["Committing to Delta", "", duration(costs.publish_seconds), ""])
     figures: dict[str, Callable[[float], str]] = {
         "Shards": lambda n: f"{n:,.0f}",
         "Executor CPU": lambda n: duration(n * sum(step.executor_seconds for step in steps)),
         **{
-            f"Time up to publication, {cores:,} cores": (
+            f"Time up to the commit, {cores:,} cores": (
                 lambda n, cores=cores: duration(n * costs.scan_seconds(cores))
             )
             for cores in CORES
         },
-        "Publication, on the driver": lambda n: duration(n * costs.load_seconds),
+        "The commit, on the driver": lambda n: duration(n * costs.publish_seconds),
         "Read from the source": lambda n: size(n * sum(step.read_bytes for step in steps)),
         "Results that the driver merges": lambda n: size(n * sum(s.result_bytes for s in steps)),
         "Driver memory, Python": lambda n: size(
@@ -238,8 +240,7 @@ def report(costs: ShardCosts, millions: int) -> str:
             table(["Step", "Executor CPU", "Driver CPU", "Result"], measured),
             f"A shard also adds {size(costs.staged_bytes)} of sample and {size(costs.other_bytes)} "
             f"of other files to the workdir, and {size(costs.held_bytes)} to the driver's memory.",
-            f"The projection assumes {size(BYTES_PER_SECOND)}/s into each process, and "
-            f"{duration(SECONDS_PER_PART)} to open a staged part.",
+            f"The projection assumes {size(BYTES_PER_SECOND)}/s into each process.",
             table(
                 ["Projection", *(f"{n // 10**9} billion rows" for n in PROJECTED_ROWS)], projected
             ),
@@ -253,6 +254,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with (
         tempfile.TemporaryDirectory(prefix="pcaqs-scale-") as scratch,
-        patch("pcaqs_airflow.sampling.profile._PILOT_ROWS", _PILOT_ROWS),
+        patch("pcaqs_airflow.sampling.pilot._PILOT_ROWS", _PILOT_ROWS),
     ):
         print(report(measure(Path(scratch), arguments.millions), arguments.millions))

@@ -8,15 +8,19 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from threadpoolctl import threadpool_info
 
+from pcaqs_airflow.config import SourceConfig
 from pcaqs_airflow.errors import SettingsError, SourceError
+from pcaqs_airflow.io.registry import open_source
+from pcaqs_airflow.io.snapshot import open_snapshot
 from pcaqs_airflow.pipeline import run_job
 from pcaqs_airflow.provider.connections import AirflowConnections
 from pcaqs_airflow.storage import locate
@@ -59,7 +63,7 @@ def job_in(lake, name, **options):
 
 
 def staged_rows(lake, name):
-    parts = sorted(lake.fs.find(f"{lake.bucket}/work/job/{name}/sample/parts"))
+    parts = sorted(lake.fs.glob(f"{lake.bucket}/work/job/{name}/sample/parts/**/*.parquet"))
     return pa.concat_tables(pq.read_table(io.BytesIO(lake.fs.cat_file(part))) for part in parts)
 
 
@@ -131,7 +135,6 @@ def test_a_whole_run_publishes_the_threads_rows_to_delta(cluster, lake, capfd, c
     assert run_job(job)["published"]
 
     expected = rows_by_threads(lake, rate=0.1)
-    assert len(lake.fs.find(f"{lake.bucket}/work/job/spark/sample/parts")) == 6
     assert staged_rows(lake, "spark").equals(expected)
     table = DeltaTable(job.sink.folder.uri, storage_options=job.sink.folder.storage_options())
     published = pa.table(table.scan(["id"]))["id"]
@@ -150,7 +153,41 @@ def test_draws_that_span_shards_give_the_threads_rows(cluster, lake, options):
     assert staged_rows(lake, "spark").equals(rows_by_threads(lake, **options))
 
 
-def test_a_certain_failure_arrives_as_itself_and_is_not_retried(cluster, engine):
+@pytest.mark.parametrize("system", ["parquet", "delta", "iceberg"])
+def test_executors_filter_and_read_a_table_where_it_lies(
+    engine, lake, tmp_path, monkeypatch, system
+):
+    from deltalake import write_deltalake
+    from pyiceberg.catalog import load_catalog
+
+    data, uri = pq.read_table(f"{lake.bucket}/source", filesystem=lake.fs), f"{lake.url}/source"
+    if system == "delta":
+        write_deltalake(tmp_path / "t", data, partition_by="colour")
+        lake.fs.put(f"{tmp_path}/t/", f"{lake.bucket}/t/", recursive=True)
+        uri = f"delta+{lake.url}/t"
+    if system == "iceberg":
+        extra = {"uri": f"sqlite:///{tmp_path}/catalog.db", "warehouse": f"s3://{lake.bucket}/t"}
+        extra |= {"s3.endpoint": lake.endpoint, "s3.region": "us-east-1"}
+        extra |= {"s3.access-key-id": "testkey", "s3.secret-access-key": lake.secret}
+        with closing(load_catalog("c", **extra)) as catalog:
+            catalog.create_namespace("db")
+            catalog.create_table("db.t", data.schema).append(data)
+        monkeypatch.setenv("AIRFLOW_CONN_ICE", json.dumps({"conn_type": "generic", "extra": extra}))
+        uri = "iceberg://ice@c/db.t"
+    config = SourceConfig.parse({"source": uri, "where": "x > :least", "params": {"least": 0}})
+    table = open_source(config, CONNECTIONS).snapshot(
+        locate(str(tmp_path / "extract"), CONNECTIONS), engine
+    )
+    shards = open_snapshot(table.snapshot, CONNECTIONS).shards()
+    processes, chunks = zip(
+        *engine.map(lambda c: (os.getpid(), c.data), shards, "Testing"), strict=True
+    )
+    assert pa.concat_tables(chunks).sort_by("id").equals(data.filter(pc.field("x") > 0))
+    assert os.getpid() not in processes
+    assert not (tmp_path / "extract").exists()
+
+
+def test_a_permanent_failure_arrives_as_itself_and_is_not_retried(cluster, engine):
     def work(number):
         if number == 2:
             raise SourceError("The third item is bad.")
@@ -322,17 +359,17 @@ def test_a_task_does_not_wait_for_a_lost_connect_server_to_say_goodbye(cluster):
 
 
 def test_a_run_survives_the_loss_of_an_executor(cluster, lake, tmp_path, monkeypatch):
-    from pcaqs_airflow.sampling import select
+    from pcaqs_airflow.sampling import balanced
 
-    expected, put_piece = rows_by_threads(lake, rate=0.01), select.put_piece
+    expected, write_scratch = rows_by_threads(lake, rate=0.01), balanced.write_scratch
 
-    def put_then_hang_once(store, name, data):
-        piece = put_piece(store, name, data)
+    def write_then_hang_once(store, name, data):
+        file = write_scratch(store, name, data)
         if name.endswith("3") and not (tmp_path / "worker").exists():
             (tmp_path / "pid").write_text(str(os.getpid()))
             (tmp_path / "pid").rename(tmp_path / "worker")
             time.sleep(600)
-        return piece
+        return file
 
     def kill_its_executor():
         wait_for((tmp_path / "worker").exists)
@@ -343,7 +380,7 @@ def test_a_run_survives_the_loss_of_an_executor(cluster, lake, tmp_path, monkeyp
                 for process in (executor, *family):
                     process.kill()
 
-    monkeypatch.setattr(select, "put_piece", put_then_hang_once)
+    monkeypatch.setattr(balanced, "write_scratch", write_then_hang_once)
     threading.Thread(target=kill_its_executor, daemon=True).start()
     run_stages(job_in(lake, "spark", rate=0.01, **SPARK), last="sample")
     assert "ExecutorLostFailure" in cluster.failed_tasks()
