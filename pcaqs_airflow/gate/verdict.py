@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pcaqs_airflow import __version__
-from pcaqs_airflow.config import SamplingConfig, Settings
+from pcaqs_airflow.config import GateConfig, RunConfig, SamplingConfig
 from pcaqs_airflow.core.design import Design
 from pcaqs_airflow.engines import Engine, single_threaded_blas
 from pcaqs_airflow.errors import SettingsError
@@ -41,10 +41,17 @@ class Verdict:
 class Gate:
     """A job's checks. Making one checks their options, before any row is read."""
 
-    def __init__(self, settings: Settings, engine: Engine, connections: Connections) -> None:
-        self.settings, self.engine = settings, engine
-        self.limits = metric_limits(settings)
-        self.users = user_expectations(settings, connections)
+    def __init__(
+        self,
+        config: GateConfig,
+        sampling: SamplingConfig,
+        run: RunConfig,
+        engine: Engine,
+        connections: Connections,
+    ) -> None:
+        self.config, self.sampling, self.run, self.engine = config, sampling, run, engine
+        self.limits = metric_limits(config)
+        self.users = user_expectations(config, connections)
         if not hasattr(SampleEvidence, "connections"):
             SampleEvidence.connections = connections
 
@@ -65,11 +72,11 @@ class Gate:
             measured: Further checks, whose outcomes are already known.
             source: The source itself, which tells whether another tool has copied rows.
         """
-        config, examination = self.settings, self._examine(reference, sample, design)
+        config, examination = self.config, self._examine(reference, sample, design)
         limits = dict(self.limits)
         if examination.weight_column:
             limits.setdefault("weights")
-        shared = {"reference_uri": reference_uri, "weight_column": config.weight_column}
+        shared = {"reference_uri": reference_uri, "weight_column": self.sampling.weight_column}
         suite = size_expectations(config, design, **shared)
         suite += [metric_expectation(config, name, limits[name], **shared) for name in limits]
         own = [*measured, *((each, each.measure(examination)) for each in suite)]
@@ -79,7 +86,7 @@ class Gate:
         if source is not None and examination.comparison:
             repeats = find_repeats(examination, source, sample, self.engine)
             own.append((ExpectSampleNotToRepeatRows(reference_uri=reference_uri), repeats))
-        checkpoint = run_checkpoint(self.users, needed_frame(self.users, sample, config), own)
+        checkpoint = run_checkpoint(self.users, needed_frame(self.users, sample, self.run), own)
 
         outcomes = [outcome for _, outcome in own]
         assertions, reasons = assertions_of(checkpoint.results, outcomes, sample.schema.names)
@@ -103,7 +110,6 @@ class Gate:
                 SplitReport(name, each.rows, not splits[name].reasons, each.factor, _gain(each))
                 for name, each in examination.splits.items()
             ],
-            settings=config.public(),
             product_version=__version__,
         )
         if examination.comparison and metrics.keys() == limits.keys():
@@ -111,7 +117,7 @@ class Gate:
         return Verdict(report, checkpoint, examination)
 
     def _examine(self, reference: Reference, sample: Table, design: Design | None) -> Examination:
-        sampling, added = self.settings, set(sample.schema.names) - set(reference.schema.names)
+        sampling, added = self.sampling, set(sample.schema.names) - set(reference.schema.names)
         for option in () if design else ("weight_column", "split_column"):
             name = getattr(sampling, option)
             if name not in {*added, getattr(SamplingConfig, option)}:

@@ -21,13 +21,14 @@ def compare_tables(
     from pcaqs_airflow.gate.report.pictures import variance_explained
     from pcaqs_airflow.gate.verdict import Gate
 
-    gate = Gate(settings, engine, connections)
+    gate = Gate(settings, settings, settings, engine, connections)
     profile = profile_table(source, settings, engine)
     reference = build_reference(source, profile, settings, engine)
     report = gate.judge(reference, sample, source=source).report
     snapshot = getattr(source, "snapshot", None)
     return replace(
         report,
+        settings=settings.public(),
         variance_explained=variance_explained(profile.components),
         source_version=snapshot.version if snapshot else None,
     )

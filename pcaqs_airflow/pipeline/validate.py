@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 def validate(job: Job) -> dict[str, Any]:
     """A refused run keeps its report and manifest, and then raises GateRefusedError."""
     attempt = job.begin("validate")
-    gate = Gate(job.settings, job.engine, job.connections)
+    gate = Gate(job.settings, job.settings, job.settings, job.engine, job.connections)
     reference = artifacts.load_reference(attempt)
     staged = load_staged(job.run, attempt.earlier["sample"])
     source = check_source(attempt, reference, staged.marker)
@@ -85,4 +85,5 @@ def _with_run(verdict: Verdict, attempt: StageAttempt) -> Report:
         timings={**timings, attempt.stage: round(time.monotonic() - attempt.started, 3)},
         source_version=attempt.earlier["fit_pca"].facts["source_version"],
         run=attempt.job.run.name,
+        settings=attempt.job.settings.public(),
     )

@@ -17,7 +17,7 @@ from great_expectations.expectations.row_conditions import Column
 from pcaqs_airflow import compare
 from pcaqs_airflow import expectations as ours
 from pcaqs_airflow.api import write_reference
-from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config import RunConfig
 from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.gate.gx.checkpoint import run_checkpoint
 from pcaqs_airflow.gate.gx.user_frame import needed_frame
@@ -68,8 +68,8 @@ def test_a_users_expectation_gates_and_sees_every_row():
 def test_only_the_needed_columns_are_loaded():
     pair = gxe.ExpectColumnPairValuesAToBeGreaterThanB(column_A="x", column_B="amount")
     table = MemoryTable(mixed_table())
-    assert list(needed_frame([pair], table, Settings())) == ["x", "amount"]
-    assert needed_frame([], table, Settings()).empty
+    assert list(needed_frame([pair], table, RunConfig())) == ["x", "amount"]
+    assert needed_frame([], table, RunConfig()).empty
 
 
 def test_results_and_logs_hold_no_row_value(caplog, capfd):

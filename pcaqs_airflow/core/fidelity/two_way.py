@@ -212,6 +212,7 @@ def _compare(
         downs, acrosses = first.sum(axis=1), first.sum(axis=0)
         fuller_first = fuller_second = fuller_sample = 0.0
         out, cells = found[pair], 1
+        both = sample_rows * pilot_rows / (sample_rows + pilot_rows)
         for i in range(len(first)):
             for j in range(width):
                 if first[i, j] * in_first > downs[i] * acrosses[j]:
@@ -220,8 +221,10 @@ def _compare(
                     fuller_sample += drawn[i, j] / in_sample
                 share = drawn[i, j] / in_sample
                 source = (first[i, j] + second[i, j]) / (in_first + in_second)
-                if share or source:
-                    cells += 1
+                cells += share + source > 0
+                # Chi-square is never below the surprise, so most cells need no logarithm.
+                pooled = source + (share - source) * both / pilot_rows
+                if both * (share - source) ** 2 > out[0] * pooled * (1 - pooled):
                     surprise = _surprise(share, sample_rows, source, pilot_rows)
                     if surprise > out[0]:
                         out[0], out[2], out[3], out[4], out[5] = surprise, i, j, share, source
