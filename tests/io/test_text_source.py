@@ -172,6 +172,9 @@ def test_an_error_does_not_quote_the_row(read):
     with pytest.raises(SourceError, match="Line: 30002") as raised:
         read("a,b\n" + "1,x\n" * 30_000 + "1,private,3\n")
     assert "private" not in str(raised.value)
+    with pytest.raises(SourceError, match="Line: 2") as raised:
+        read("a,b\nprivate,1\n", types={"a": "INTEGER"})
+    assert "private" not in str(raised.value)
 
 
 def test_options_that_drop_rows_are_refused(read):
@@ -193,13 +196,21 @@ def test_a_name_with_wildcards_is_that_file_alone(read):
 
 
 def test_json_lines_keep_their_values(read):
-    first = {"n": 1, "s": "01-02-03", "zip": "123", "day": "2030-01-31", "o": {"d": "01-02-03"}}
+    first = {
+        "n": 1,
+        "s": "01-02-03",
+        "zip": "123",
+        "na": "NA",
+        "day": "2030-01-31",
+        "o": {"d": "01-02-03"},
+    }
     last = {**first, "n": "NA", "late": [1.5], "id": 2**53 + 1}
     table = read("\n".join(map(json.dumps, [{**first, "id": 0.5}, last])), "a.jsonl")
     assert table == {
         "n": [1, None],
         "s": ["01-02-03"] * 2,
         "zip": ["123"] * 2,
+        "na": ["NA"] * 2,
         "day": [date(2030, 1, 31)] * 2,
         "o": [{"d": "01-02-03"}] * 2,
         "id": ["0.5", str(2**53 + 1)],
@@ -424,3 +435,19 @@ def test_a_later_snapshot_opens_only_new_files_and_reads_them_alike(tmp_path):
 
     third = snapshot("c.csv", "01/02/2030;many;z", second.snapshot)
     assert rows_of(third)["n"].to_pylist() == ["2.5", "NA", "1.200", "many"]
+
+
+def test_an_error_names_the_file_in_a_folder(bench, tmp_path):
+    (tmp_path / "in").mkdir()
+    for name, text in {"a": b"x,y\n1,b\n", "b": b"x,y\n1,caf\xe9\n", "c": b"x,y\n1,b\n"}.items():
+        (tmp_path / f"in/{name}.csv").write_bytes(text)
+    with pytest.raises(SourceError, match=r"Cannot read \S+/b\.csv.*encoding"):
+        bench.read(tmp_path / "in")
+
+
+@pytest.mark.parametrize("name", ["a.csv.gz", "a.jsonl.gz"])
+def test_a_damaged_archive_is_a_permanent_error(read, name):
+    packed = gzip.compress(b'{"a": 1}\n' * 1000)
+    for damaged in (packed[:30], b"not gzip at all"):
+        with pytest.raises(SourceError):
+            read(damaged, name)

@@ -43,8 +43,8 @@ class CsvFile:
             with NamedTemporaryFile("w", dir=scratch, delete=False, **self.decoding) as copy:
                 copy.writelines(self._tidy_rows())
             self.path, options["compression"] = copy.name, "none"
+        head = list(islice(self._tidy_rows(), 30 + int(options.get("skip", 0)))) or ["\n"]
         found = self._sniff(options)
-        head = list(islice(self._tidy_rows(), 30))
         rows = [re.sub('"[^"]*"', "q", row[:-1]).split(found["Delimiter"]) for row in head]
         if title := self._title_rows(found, rows):
             log.warning("%s: skipping %d lines above the header (read_options: skip)", file, title)
@@ -113,7 +113,7 @@ class CsvFile:
         is_ragged = width == 1 and "delim" not in self.given and 2 * separated > len(rows)
         skips_data = any(len(row) == width and all(row[:3]) for row in rows[:skipped])
         if is_ragged or skips_data or (skipped and not found["HasHeader"]):
-            raise MalformedError(f"{self.file} has rows of unequal length. {REMEDIES['csv']}")
+            raise MalformedError(f"{self.file} has uneven rows or a stray quote. {REMEDIES['csv']}")
         # Spreadsheets pad a title to the table's width. It fills one cell, or two in a wider table.
         most = 0 if {"skip", "header", "names"} & set(self.given) else min(width - 2, 2)
         padded = next((n for n, row in enumerate(rows) if any(row[most:])), 0) if most > 0 else 0
@@ -144,9 +144,12 @@ class CsvFile:
 def _broken_values_are_like_rows(rows: pa.RecordBatch, delimiter: str) -> Iterator[bool]:
     """For each value of several lines: whether it has as many separators as so many rows have."""
     for column in rows.columns:
-        if column.type == pa.string() and b"\n" in bytes(column.buffers()[2] or b""):
-            for text in matches(column, r"\n").to_pylist():
-                yield text.count(delimiter) == text.count("\n") * (rows.num_columns - 1)
+        if column.type == pa.string() and any(
+            map(bytes(column.buffers()[2] or b"").count, b"\r\n")
+        ):
+            for text in matches(column, r"[\r\n]").to_pylist():
+                breaks = text.count("\n") or text.count("\r")
+                yield text.count(delimiter) == breaks * (rows.num_columns - 1)
 
 
 def _cells(rows: pa.RecordBatch) -> list[list[str]]:

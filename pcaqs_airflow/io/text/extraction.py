@@ -33,6 +33,7 @@ from pcaqs_airflow.storage import Location
 
 log = logging.getLogger(__name__)
 
+_FOR_STRINGS = ("empty", "ISO", "text")  # In JSON a string stays one, unless it is a time.
 _STAYS_TEXT = (
     "Column %r stays text, since it may hold codes or has no one clear reading as numbers or "
     "dates. read_options can set types, decimal_separator, dateformat or nullstr."
@@ -100,8 +101,8 @@ class _TextTable:
         for name in (
             n for n in self.scan.names if self.held.get(n) == "VARCHAR" and n not in given
         ):
-            is_string = lines and name in lines.strings  # It stays one, unless it is a time.
-            tried = [f for f in every if not is_string or f[0].startswith(("ISO", "text"))]
+            is_string = lines and name in lines.strings
+            tried = [f for f in every if not is_string or f[0].startswith(_FOR_STRINGS)]
             start = every[list(self.formats).index(chosen.get(name, "empty")) :]
             self.columns[name] = Column(start, True, markers={**nulls}) if held else Column(tried)
         self.chosen, self.nulls = decide(self.columns, self.mark)
@@ -109,7 +110,7 @@ class _TextTable:
             raise _RevisedError
 
     def extract(self, folder: Location, engine: Engine, previous: Any = None) -> SnapshotTable:
-        if not previous:
+        for _ in range(0 if previous else 2):  # The second look shows if markers are in quotes.
             next(self.read(self.files[0], survey=True), None)
         while True:  # The first rows nearly always settle the types, and then one pass is enough.
             types = {name: self.formats[format].type for name, format in self.chosen.items()}

@@ -30,7 +30,7 @@ _SYNONYMS = {"sep": "delim", "delimiter": "delim"}
 _VALID: dict[str, Any] = {
     "decimal_separator": lambda value: value in (".", ","),
     "types": lambda value: isinstance(value, Mapping),
-    "skip_footer": lambda value: type(value) is int and value >= 0,
+    **dict.fromkeys(["skip", "skip_footer", "max_line_size"], lambda n: type(n) is int and n >= 0),
     "encoding": lambda value: str(value).lower() in ("utf-8", "utf-16", "latin-1"),
 }
 _EXAMPLE = (
@@ -41,8 +41,11 @@ REMEDIES = {
     "json": "Each line must be one JSON object, and read_options can raise maximum_object_size.",
 }
 _CODECS = {"gz": "gzip", "zst": "zstd"}
-_ABOUT_TEXT = r"(Invalid Input|Conversion|Binder|Parser|Catalog) Error|.*(GZIP|zlib|ZSTD)"
+_ABOUT_TEXT = (
+    r"(Invalid Input|Conversion|Binder|Parser|Catalog) Error|.*(GZIP|zlib|ZSTD|compress|codec)"
+)
 _QUOTED_ROW = r"(?s)Original Line:.*?\n(?=Expected|Invalid|Error|Value|Maximum)|(?<=Object )\{.*\} "
+_QUOTED_ROW += r'|(?<=convert string )".*" (?=to )|(?<=cast value to numerical): \S+'
 _HINTS = r"\n+ ?(?:Possible|The search|\s*file ?=|Try |LINE )"
 
 
@@ -54,7 +57,7 @@ class Reader:
     """DuckDB's readers on the files below `root`. `given` is the user's `read_options`."""
 
     def __init__(self, connection: Connection, root: Location, form: str, given: Mapping[str, Any]):
-        self.connection, self.root, self.form = connection, root, form
+        self.connection, self.root, self.form, self.latest = connection, root, form, root
         self.given = {_SYNONYMS.get(name, name): value for name, value in given.items()}
         check_option_names(f"For {form.upper()}, read_options", self.given, _OPTIONS[form])
         for name, value in self.given.items():
@@ -85,7 +88,8 @@ class Reader:
     def open(self, path: str) -> Iterator[IO[bytes]]:
         """A file's bytes, decompressed as DuckDB would."""
         codec = self.given.get("compression", _CODECS.get(path.rpartition(".")[2]))
-        with self.root.at(path).open() as raw:
+        self.latest = self.root.at(path)
+        with self.latest.open() as raw:
             is_packed = codec in _CODECS.values()
             yield io.BufferedReader(pa.CompressedInputStream(raw, codec)) if is_packed else raw
 
@@ -98,9 +102,9 @@ class Reader:
             if not re.match(_ABOUT_TEXT, str(error)):
                 raise  # The store may be down, and then a retry may succeed.
             cause = " ".join(re.split(_HINTS, re.sub(_QUOTED_ROW, "", str(error)))[0].split())
-            raise MalformedError(
-                f"Cannot read {self.root}: {cause.rstrip('.')}. {REMEDIES[self.form]}"
-            ) from None
+            message = f"Cannot read {self.latest}: {cause.rstrip('.')}. {REMEDIES[self.form]}"
+            is_final = re.search("unicode|line size|Conversion", cause)  # No tidying helps these.
+            raise (SourceError if is_final else MalformedError)(message) from None
 
 
 class JsonFiles:
