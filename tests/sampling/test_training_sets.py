@@ -186,3 +186,16 @@ def test_no_dictionary_holds_a_value_of_another_row():
         assert values.dictionary.to_pylist() == flat.to_pylist()
     frame = sample(table.select(["flat"]).to_pandas(), rows=10)
     assert list(frame["flat"].cat.categories) == list(frame["flat"])
+
+
+@pytest.mark.parametrize("options", [{}, {"importance": True}, {"group_by": "customer"}], ids=str)
+def test_the_labels_of_evaluation_rows_do_not_steer_the_training_rows(options):
+    frame = sales(3000).drop(columns="fraud").assign(y=lambda f: f["x"] ** 2 + np.log(f["revenue"]))
+    options = {**options, "key": "id", "splits": SPLITS}
+    held_out = sample(frame, 1, **options | {"importance": False})["split"] != "train"
+    altered = frame.assign(y=frame["y"].mask(held_out, 100 - 7 * frame["y"]))
+    first, second = (sample(table, 0.2, target="y", **options) for table in (frame, altered))
+    assert first[first["split"] == "train"].equals(second[second["split"] == "train"])
+    if "importance" in options:
+        assert first["sample_weight"][first["split"] != "train"].to_numpy() == pytest.approx(5, rel=0.03)
+        assert first["sample_weight"][first["split"] == "train"].std() > 1
