@@ -33,7 +33,9 @@ def main(out: str) -> None:
     }
     figure, axes = plt.subplots(figsize=(8, 3.6), dpi=110, layout="constrained")
     places = np.arange(len(truth))
-    axes.hlines(truth, places - 0.38, places + 0.38, color="black", linewidth=1, label="All flights")
+    axes.hlines(
+        truth, places - 0.38, places + 0.38, color="black", linewidth=1, label="All flights"
+    )
     for name, (colour, shift, draw) in methods.items():
         found = np.array([averages(draw(seed))[truth.index] for seed in range(SEEDS)])
         error = np.sqrt(np.mean((found - truth.to_numpy()) ** 2))

@@ -26,8 +26,9 @@ class Tallies:
 
     @classmethod
     def of(cls, pieces: Sequence[tuple[Counts, Counts]]) -> Tallies:
-        groups, counts = zip(*pieces, strict=True)
-        starts = np.cumsum([0, *map(len, groups)])
+        """From each piece's groups and their counts."""
+        groups, counts = zip((np.empty(0, np.int64),) * 2, *pieces, strict=True)
+        starts = np.cumsum([len(some) for some in groups])
         return cls(starts, np.concatenate(groups), np.concatenate(counts))
 
     def __len__(self) -> int:

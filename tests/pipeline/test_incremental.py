@@ -127,6 +127,8 @@ def test_with_a_key_rows_survive_a_rewrite_and_take_their_new_values(tmp_path):
     after = lake.run()
     assert {row for row in ids(after) if row < 3 * DAY} == {row for row in ids(before) if row % 10}
     assert abs((after["id"] >= 3 * DAY).sum() - 54) <= 1
+    lake.rewrite(lambda frame: frame[::-1])
+    assert ids(lake.run()) == ids(after)
 
 
 def test_a_database_keeps_its_rows_by_key_or_watermark(tmp_path):

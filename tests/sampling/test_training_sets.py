@@ -197,5 +197,7 @@ def test_the_labels_of_evaluation_rows_do_not_steer_the_training_rows(options):
     first, second = (sample(table, 0.2, target="y", **options) for table in (frame, altered))
     assert first[first["split"] == "train"].equals(second[second["split"] == "train"])
     if "importance" in options:
-        assert first["sample_weight"][first["split"] != "train"].to_numpy() == pytest.approx(5, rel=0.03)
+        assert first["sample_weight"][first["split"] != "train"].to_numpy() == pytest.approx(
+            5, rel=0.03
+        )
         assert first["sample_weight"][first["split"] == "train"].std() > 1
