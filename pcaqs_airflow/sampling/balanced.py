@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pcaqs_airflow.config import SamplingConfig
 from pcaqs_airflow.core.allocation import Counts, Tallies, random_rows
-from pcaqs_airflow.core.balance import Balancer, balanced_rows
+from pcaqs_airflow.core.balance import Balancer, Levels, balanced_levels, balanced_rows
 from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.pca import Components
 from pcaqs_airflow.core.randomness import stream
@@ -73,9 +74,19 @@ class Selector:
         return replace(self, balancers=balancers, purpose=f"{self.purpose} {level}")
 
     def select(
-        self, guides: Features, groups: NDArray, quotas: Counts, splits: NDArray, *position: int
+        self,
+        guides: Features,
+        groups: NDArray,
+        quotas: Counts,
+        splits: NDArray,
+        *position: int,
+        weights: NDArray[np.float64] | None = None,
     ) -> Counts:
-        """The sorted positions of `quotas[g]` rows of each group g, whose split is `splits[g]`."""
+        """The sorted positions of `quotas[g]` rows of each group g, whose split is `splits[g]`.
+
+        Each group is balanced by itself, unless there are `weights` for the groups. Then the
+        weighted totals of all groups of a split are balanced together.
+        """
         scores = self.components.scores(guides.numbers, len(self.grid.cuts))
         _, strata = distinct_cells(self.grid.bins(scores))
         rng = partial(stream, self.seed, self.purpose, *position)
@@ -86,6 +97,16 @@ class Selector:
         # One row cannot be balanced, and a whole group need not be. Those are drawn all at once.
         balanced = (quotas > 1) & (quotas < counts)
         kept = [random_rows(groups, np.where(balanced, 0, quotas), rng(len(quotas)))]
+        if weights is not None:
+            for split in np.unique(splits[balanced]).tolist():
+                members = np.flatnonzero(balanced & (splits == split))
+                rows = np.flatnonzero(np.isin(groups, members))
+                levels = Levels(
+                    members.searchsorted(groups[rows]).astype(groups.dtype), weights[members]
+                )
+                some = guides.take(rows), strata[rows], levels, quotas[members]
+                kept.append(rows[balanced_levels(*some, self.balancers[split], rng(split))])
+            return np.sort(np.concatenate(kept))
         order, ends = np.argsort(groups, kind="stable"), np.cumsum(counts)
         for group in np.flatnonzero(balanced).tolist():
             rows = order[ends[group] - counts[group] : ends[group]]
@@ -104,6 +125,7 @@ def thin_table(
     encoding = context.profile.encoding if observers else context.profile.encoding.guides()
     shares, oversampling = _shares(table, context, quotas.tallies, groups, level=0)
     selector = Selector.fit(context, row_count(table), "thinning", oversampling)
+    weights = _level_weights(shares, groups, config)
 
     def thin(
         read: Callable[[], RowGroups],
@@ -114,7 +136,8 @@ def thin_table(
     ) -> ScratchFile:
         rows, guides = read(), encoding.guides_of(features)
         places = np.searchsorted(present, rows.groups) if len(present) > 1 else rows.groups
-        kept = selector.select(guides, places, wanted, groups.splits[present], chunk.index)
+        splits, own = groups.splits[present], None if weights is None else weights[present]
+        kept = selector.select(guides, places, wanted, splits, chunk.index, weights=own)
         data = drawn_rows(chunk, kept, rows, groups, config)
         return write_scratch(store, f"{folder}/0-{chunk.index:06}", data)
 
@@ -146,10 +169,12 @@ def _thin_pools(
     tallies = survivors.tallies.pooled(table.ranges)
     shares, oversampling = _shares(table, context, tallies, groups, level)
     selector = selector.for_survivors(row_count(table), oversampling, level)
+    weights = _level_weights(shares, groups, context.config)
 
     def thin(present: Counts, wanted: Counts, chunk: Chunk, guides: Features) -> ScratchFile:
         places = np.searchsorted(present, chunk.data[GROUP].to_numpy())
-        kept = selector.select(guides, places, wanted, groups.splits[present], chunk.index)
+        splits, own = groups.splits[present], None if weights is None else weights[present]
+        kept = selector.select(guides, places, wanted, splits, chunk.index, weights=own)
         data = trim_dictionaries(take_rows(chunk.data, kept))
         return write_scratch(store, f"{folder}/{level}-{chunk.index:06}", data)
 
@@ -171,6 +196,16 @@ def _shares(
     kept = surviving_rows(held, groups.quotas, len(table.chunk_sizes), pooled=level > 0)
     rng = stream(context.config.seed, f"{context.folder} shares", level)
     return tallies.share_out(kept, rng), max(kept.sum() / max(groups.quotas.sum(), 1), 1)
+
+
+def _level_weights(
+    shares: Tallies, groups: Groups, config: SamplingConfig
+) -> NDArray[np.float64] | None:
+    """The source rows that a survivor of each group stands for, if groups are levels of a size."""
+    if not (config.weights or config.importance):
+        return None
+    expected = groups.probabilities * shares.totals(len(groups.quotas))
+    return np.divide(groups.quotas, expected, out=np.ones(len(expected)), where=expected > 0)
 
 
 def surviving_rows(held: Counts, quotas: Counts, chunks: int, *, pooled: bool) -> Counts:

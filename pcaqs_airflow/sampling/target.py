@@ -78,8 +78,8 @@ def _importance(profile: TableProfile, config: SamplingConfig) -> Sizes:
 
 def _find_target(guides: Encoding, config: SamplingConfig) -> Target | None:
     """None without a target, if it is constant or empty, or in a table of entities."""
-    for is_category, columns in enumerate((guides.numbers, guides.categories)):
-        for row, column in enumerate(columns):
-            if column.name == config.target:
-                return Target(bool(is_category), row)
-    return None
+    names = [column.name for column in guides.columns]
+    if config.target not in names:
+        return None
+    row, numbers = names.index(config.target), len(guides.numbers)
+    return Target(False, row) if row < numbers else Target(True, row - numbers)

@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 from scipy.spatial.distance import cdist
 
-from pcaqs_airflow.core.balance import balanced_rows, fit_balancer
+from pcaqs_airflow.core.balance import Levels, balanced_levels, balanced_rows, fit_balancer
 from pcaqs_airflow.core.features import Features
 
 # The table's size sets the effort: the first gets swaps, the last only walks.
@@ -112,6 +112,51 @@ def test_every_row_is_equally_likely(rows, size, table_rows):
     counts = np.bincount(np.concatenate(samples), minlength=rows)
     low, high = stats.binom.interval(1 - 1e-3 / rows, seeds, chance)
     assert low <= counts.min() and counts.max() <= high
+
+
+@every_effort
+def test_each_level_gives_its_quota_and_its_rows_are_equally_likely(table_rows):
+    counts, quotas, seeds = np.array([90, 41, 30, 9, 5, 4]), np.array([9, 13, 22, 1, 5, 0]), 300
+    rng = np.random.default_rng(0)
+    of_row = rng.permutation(np.repeat(np.arange(6), counts))
+    numbers = mixture(3, len(of_row))
+    numbers[:, :40] = numbers[:, 40:80]  # Copies may be in different levels.
+    features, levels = features_of(numbers), Levels(of_row, counts / np.maximum(quotas, 1))
+    balancer = fit_balancer(features, table_rows, rng)
+
+    samples = [
+        balanced_levels(features, 0 * of_row, levels, quotas, balancer, rng) for _ in range(seeds)
+    ]
+
+    assert all(np.array_equal(np.bincount(of_row[s], minlength=6), quotas) for s in samples)
+    low, high = stats.binom.interval(1 - 1e-3 / len(of_row), seeds, (quotas / counts)[of_row])
+    drawn = np.bincount(np.concatenate(samples), minlength=len(of_row))
+    assert (low <= drawn).all() and (drawn <= high).all()
+
+
+@pytest.mark.parametrize("table_rows", [SMALL, MEDIUM])
+def test_levels_offset_each_other_in_weighted_totals(table_rows):
+    rng = np.random.default_rng(0)
+    features, of_row = features_of(rng.normal(size=(30, 3200))), np.arange(3200) % 8
+    quotas = np.array([12, 16, 25, 30, 50, 70, 100, 140])
+    levels, balancer = Levels(of_row, 400 / quotas), fit_balancer(features, table_rows, rng)
+
+    def together():
+        return balanced_levels(features, 0 * of_row, levels, quotas, balancer, rng)
+
+    def apart():
+        parts = [np.flatnonzero(of_row == level) for level in range(8)]
+        picks = [
+            balanced_rows(features.take(p), 0 * p, q, balancer, rng)
+            for p, q in zip(parts, quotas, strict=True)
+        ]
+        return np.concatenate([part[pick] for part, pick in zip(parts, picks, strict=True)])
+
+    def error(rows):
+        estimates = features.numbers[:, rows] @ levels.weights[of_row[rows]]
+        return np.sum((estimates - features.numbers.sum(axis=1)) ** 2)
+
+    assert sum(error(together()) for _ in range(4)) < sum(error(apart()) for _ in range(4)) / 1.5
 
 
 def test_outliers_are_as_likely_as_others_across_blocks():

@@ -149,7 +149,7 @@ def test_copies_pair_up_and_leave_at_most_one_of_each_row():
     features = Features(np.float32(values[:2]), np.uint8(values[2:]))
     rows = rng.permutation(ROWS)[:250]
 
-    pairs, single = pair_copies(number_copies(features, EVERY_ROW), rows)
+    pairs, single = pair_copies(number_copies(features, EVERY_ROW, np.zeros(ROWS, int)), rows)
 
     assert_array_equal(np.sort(np.r_[pairs, single]), np.sort(rows))
     assert_array_equal(values[:, pairs[::2]], values[:, pairs[1::2]])

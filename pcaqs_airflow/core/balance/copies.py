@@ -16,8 +16,10 @@ _PROBED_ROWS = 8192
 _FEWEST_COPIES = 0.002  # As a share of the probed rows.
 
 
-def number_copies(features: Features, order: NDArray[np.int64]) -> NDArray[np.int64] | None:
-    """Give equal rows the same number, or return None if hardly any row has a copy.
+def number_copies(
+    features: Features, order: NDArray[np.int64], levels: NDArray[np.integer]
+) -> NDArray[np.int64] | None:
+    """Give equal rows of a level the same number, or return None if hardly any row has a copy.
 
     `order` lists the rows by stratum. Copies share a stratum, so a few runs of it reveal them.
     """
@@ -26,7 +28,10 @@ def number_copies(features: Features, order: NDArray[np.int64]) -> NDArray[np.in
         probed = np.sort(row_hashes(features.take(np.sort(runs, axis=None))))
         if np.mean(probed[1:] == probed[:-1]) < _FEWEST_COPIES:
             return None
-    distinct, numbers = np.unique(row_hashes(features), return_inverse=True)
+    # The level takes the low bits, so that no collision can pair rows of different levels.
+    bits = np.uint64(int(levels.max()).bit_length())
+    keys = row_hashes(features) >> bits << bits | levels.astype(np.uint64)
+    distinct, numbers = np.unique(keys, return_inverse=True)
     return numbers if len(distinct) < len(numbers) else None
 
 

@@ -13,19 +13,20 @@ from typing import NamedTuple
 LARGEST_BLOCK = 2048  # A power of two. Its matrix takes 16 MB.
 
 # Every table gets the same allowance, and a little more for each row. The allowance is divided
-# by the columns, since they make each unit of work dearer.
+# by the columns, since they make each unit of work cost more.
 _ALLOWANCE = 1.5e10
 _BASE_EFFORT = 24
 
-# Work for each row of a split from which a step is worth taking.
+# A halving takes each of these steps if it has at least this much work for each row. A table with
+# many features pays more for them, as `plan_walk` shows.
 _GROUPS_WORK = 0.1  # For each of a row's features.
 _LEAST_GROUPS_WORK = 8
-_SMALL_STAKE = 0.025
 _MODELS_WORK = 100
-_TREE_WORK = 200
 _REPEAT_WORK = 100
-_MOST_WALKS = 3
+_TREE_WORK = 200
 _SWAP_WORK = 800
+_MOST_WALKS = 3
+_SMALL_STAKE = 0.025
 
 _SETUP_WORK = 100_000  # The Python around a split by swaps.
 _FEATURE_WORK = 0.015  # For each pair of rows in a block.
@@ -80,9 +81,9 @@ def table_effort(rows: int, columns: int) -> float:
 
 
 def split_work(budget: float, stake: float, rows: int) -> float:
-    """Work for each of `rows` rows, split on the way to selecting `size` of `total`.
+    """The work for each of a halving's `rows`, out of the `budget` of the whole selection.
 
-    A split's stake is the part of a random sample's variance that it would cause. Each halving has
+    A halving's stake is the share of a random sample's variance that it would cause. Each halving has
     twice the stake of the one before, on half the rows, so the late ones are the thorough ones.
     """
     return budget * math.pow(min(stake, 0.5), 0.75) / rows
@@ -104,7 +105,7 @@ def plan_walk(work: float, stake: float, features: int) -> Walk:
 def plan_search(rows: int, work: float, features: int) -> Search | None:
     """The search that `work` for each row pays for, or None if it only pays for a walk.
 
-    `features` counts a row's features in tables, group means and regressions.
+    `features` counts a row's features in tables and group means.
     """
     work -= _SETUP_WORK / rows
     entry_work = 1 + _FEATURE_WORK * features
@@ -112,7 +113,7 @@ def plan_search(rows: int, work: float, features: int) -> Search | None:
         return None
     # Larger blocks and more passes both help, so both grow as the root of the work.
     blocks = math.ceil(rows / min(16 * math.sqrt(work / entry_work), LARGEST_BLOCK))
-    block = math.ceil(rows / blocks)
+    block = 2 * math.ceil(rows / blocks / 2)
     spare = max(work / block - entry_work, 0)
     lookback = min(int(_LOOKBACK_SHARE * spare / _LOOKBACK_WORK), blocks - 1, _LONGEST_LOOKBACK)
     passes = int((spare - lookback * _LOOKBACK_WORK) / _PASS_WORK)

@@ -26,9 +26,9 @@ _TREE_PRIORITY = 10.0
 _MOST_FLAGS = 128
 _CLIP = 5  # In standard deviations.
 _RIDGE = 1e-3
-_TREES = 40
-_DEPTH = 5
-_TREE_ROWS = 3000
+_DEPTHS = (3, 4, 5, 6, 7) * 10
+_LEAF = 10
+_TREE_ROWS = 1500
 _BINS = 16
 _MOST_BINNED = 40
 _CELLS = 256  # In each table of bins or leaves.
@@ -46,10 +46,20 @@ class Residuals(NamedTuple):
     boosted: NDArray[np.float32]
     leaves: NDArray[np.uint8]
 
+    def take(self, rows: NDArray[np.int64]) -> Residuals:
+        """Copy the values of `rows`."""
+        return Residuals(self.boosted[:, rows], self.leaves.take(rows, axis=1))
+
 
 @dataclass(frozen=True)
 class LinearGuide:
-    """A linear or logistic model on the numbers and on flags for the common categories."""
+    """A linear or logistic model on the numbers and on flags for the common categories.
+
+    Attributes:
+        means: (numbers, 1) They replace nulls.
+        flags: (2, flags) The column and the code of each flag.
+        scale: Gives the model's term its priority.
+    """
 
     problem: Problem
     means: NDArray[np.float32]
@@ -107,41 +117,42 @@ class Guides:
 
 def fit_guides(pilot: Features, target: Target, rng: np.random.Generator) -> Guides | None:
     """Fit to a uniform sample of the table, or return None if nothing can be learnt from it."""
-    from sklearn.ensemble import RandomForestRegressor
+    from sklearn.tree import DecisionTreeRegressor
 
     problem = pose_problem(pilot, target)
     if (training := problem.training_rows(pilot, rng)) is None:
         return None
     rows, weights = training
-    inputs, labels = problem.inputs(rows)[:_TREE_ROWS], problem.labels(rows)[:_TREE_ROWS]
-    forest = RandomForestRegressor(
-        _TREES,
-        max_depth=_DEPTH,
-        min_samples_leaf=5,
-        max_features=_SPLIT_INPUTS,
-        max_samples=0.4,
-        random_state=rng.integers(2**31),
-    ).fit(inputs, labels)
+    inputs, labels, forest = problem.inputs(rows), problem.labels(rows), []
+    for depth in _DEPTHS:
+        drawn = rng.integers(len(rows), size=_TREE_ROWS)
+        tree = DecisionTreeRegressor(
+            max_depth=depth,
+            min_samples_leaf=_LEAF,
+            max_features=_SPLIT_INPUTS,
+            random_state=rng.integers(2**31),
+        )
+        forest.append(tree.fit(inputs[drawn], labels[drawn]))
     binned = np.sort(inputs[:, : min(len(problem.numbers), _MOST_BINNED)], axis=0)
     edges = binned[np.arange(1, _BINS) * len(binned) // _BINS].T
-    tables = len(edges) + len(problem.categories[:_MOST_BINNED]) + _TREES
+    tables = len(edges) + len(problem.categories[:_MOST_BINNED]) + len(forest)
     guides = Guides(
         _fit_linear(problem, rows, weights),
         problem.fit_boosting(rows, weights),
-        forest.estimators_,
+        forest,
         edges,
         np.ones(tables * _CELLS, np.float32),
     )
 
     # A leaf's error in a model is its sum of residuals, squared and divided by its rows.
-    some = pilot.take(rng.permutation(len(pilot))[: 2 * _TREE_ROWS])
+    some = pilot.take(rng.permutation(len(pilot))[: 4 * _TREE_ROWS])
     ids, amounts = guides.cells(guides.residuals(some), 0)
     variances = np.bincount(
         ids.ravel(), amounts.ravel().astype(np.float64) ** 2, tables * _CELLS
     ) / len(some)
     shares = np.bincount(ids.ravel(), minlength=tables * _CELLS) / len(some)
     leaf_weights = 1 / (shares + 0.01)
-    leaf_weights *= _TREE_PRIORITY / max(leaf_weights @ variances, 1e-12)
+    leaf_weights *= _TREE_PRIORITY / max(float(leaf_weights @ variances), 1e-12)
     return replace(guides, amounts=np.sqrt(leaf_weights, dtype=np.float32))
 
 

@@ -13,12 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcaqs_airflow.core.balance.balancer import Balancer
-from pcaqs_airflow.core.balance.cells import (
-    Cells,
-    Tables,
-    one_way_tables,
-    two_way_tables,
-)
+from pcaqs_airflow.core.balance.cells import Cells, Tables, one_way_tables, two_way_tables
 from pcaqs_airflow.core.balance.effort import Detail
 from pcaqs_airflow.core.balance.geometry import LEADING, Points
 from pcaqs_airflow.core.balance.gradients import Residuals
@@ -74,7 +69,8 @@ class Objective:
         self._residuals: Residuals | None = None
         self._places = np.full(len(features) if self.guides else 0, -1)
         self.points = self.geometry.points(features.numbers)
-        self._fit_rows = np.sort(order[:: max(1, len(order) // max(_FIT_ROWS, 2 * size))])
+        fit_rows = max(_FIT_ROWS, 2 * size) // min(int(balancer.oversampling), 2)
+        self._fit_rows = np.sort(order[:: max(1, len(order) // fit_rows)])
         wide = len(balancer.measures) > LEADING
         self._measures = np.arange(LEADING) if wide else balancer.measures
         self._measures_are_axes = wide
@@ -129,9 +125,9 @@ class Objective:
         cells = tables.cells(codes)
         if detail >= Detail.MODELS and self.guides and self._residuals:
             products = self.guides.linear.products(self._features.take(rows))
-            residuals = Residuals(*(part[:, self._places[rows]] for part in self._residuals))
-            gradients = self.guides.cells(residuals, len(tables.amounts))
-            cells = Cells(*map(np.vstack, zip(cells, gradients, strict=True)))
+            residuals = self._residuals.take(self._places[rows])
+            ids, amounts = self.guides.cells(residuals, len(tables.amounts))
+            cells = Cells(np.vstack([cells.ids, ids]), np.vstack([cells.amounts, amounts]))
         elif detail >= Detail.MODELS and self._regressions:
             products = self._regressions.products(codes, values)
         return Block(points, ranks, cells, groups, values, products)
@@ -149,7 +145,7 @@ class Objective:
         if not 0 < numbers <= MOST_NUMBERS or self._size < FEWEST_ROWS * numbers:
             return None
         some = slice(None, None, max(1, len(self._fit_rows) // _REGRESSION_ROWS))
-        codes = self._codes.take(self._fit_rows[some], axis=1)
+        codes = _gather(self._codes, self._fit_rows[some].copy())
         return fit_regressions(
             codes, [column.row for column in self._columns], self._fit_values[some, :numbers]
         )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,6 +14,31 @@ from pcaqs_airflow.core.jit import kernel
 _ROW_BITS = 32
 _ROW_MASK = 2**_ROW_BITS - 1
 _PROBES = 64  # Pairs of rows that estimate a node's widest direction.
+
+
+class Levels(NamedTuple):
+    """Sets of rows that each have one probability.
+
+    Attributes:
+        of_row: (rows,) Each row's level.
+        weights: (levels,) How many source rows a selected row stands for, up to a common factor.
+    """
+
+    of_row: NDArray[np.integer]
+    weights: NDArray[np.float64]
+
+    def sort(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Bring the rows of each level together, and keep their order otherwise."""
+        if len(self.weights) == 1:
+            return rows
+        return rows[np.argsort(self.of_row[rows], kind="stable")]
+
+    def scales(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+        """The weights of `rows`, scaled so that their squares average 1."""
+        if len(self.weights) == 1:
+            return np.ones(len(rows), np.float32)
+        weights = self.weights[self.of_row[rows]]
+        return (weights / np.sqrt(np.mean(weights**2))).astype(np.float32)
 
 
 def stratum_order(

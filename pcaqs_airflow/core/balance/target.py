@@ -20,7 +20,7 @@ _MOST_NUMBERS = 128  # A wider table uses the numbers that are most correlated w
 _MOST_CATEGORIES = 64
 _FIT_ROWS = 24_000
 _FEWEST_FIT_ROWS = 40
-_TREES = 60
+_ROUNDS = 60
 _FLOOR = 0.3  # Added to each row's importance, as a share of the mean. It bounds the weights.
 
 
@@ -103,18 +103,21 @@ class Problem:
         """Fit small boosted trees. They leave mostly noise in their residuals."""
         from sklearn import ensemble  # This import takes most of a second, so only targets pay it.
 
-        outputs = 1 if self.classes is None else max(1, len(self.classes) // 2)
-        options = {"max_depth": 5, "max_leaf_nodes": 20, "max_bins": 127, "early_stopping": False}
-        options |= {
-            "max_iter": _TREES // min(outputs, 3),
-            "learning_rate": 0.15,
-            "l2_regularization": 5 * weights.mean(),
-            "random_state": 0,
-        }
+        boosting = ensemble.HistGradientBoostingClassifier
         if self.classes is None:
-            model = ensemble.HistGradientBoostingRegressor(**options)
-        else:
-            model = ensemble.HistGradientBoostingClassifier(**options)
+            boosting = ensemble.HistGradientBoostingRegressor
+        # With more than two classes, each round grows a tree for every class.
+        many = self.classes is not None and len(self.classes) > 2
+        model = boosting(
+            max_iter=_ROUNDS // 3 if many else _ROUNDS,
+            learning_rate=0.3 if many else 0.15,
+            max_depth=5,
+            max_leaf_nodes=20,
+            max_bins=127,
+            l2_regularization=5 * weights.mean(),
+            early_stopping=False,
+            random_state=0,
+        )
         with one_openmp_thread():
             return model.fit(
                 self.inputs(rows), self.labels(rows), None if np.ptp(weights) == 0 else weights

@@ -30,9 +30,16 @@ Totals = tuple[NDArray[np.float32], ...]
 
 
 def halve_by_walk(
-    objective: Objective, rows: NDArray[np.int64], walk: Walk, rng: np.random.Generator
+    objective: Objective,
+    rows: NDArray[np.int64],
+    scales: NDArray[np.float32],
+    walk: Walk,
+    rng: np.random.Generator,
 ) -> NDArray[np.bool_]:
-    """Mark one row of each consecutive pair of `rows`. An odd last row stays unmarked."""
+    """Mark one row of each consecutive pair of `rows`. An odd last row stays unmarked.
+
+    `scales` has the weight of each row, which is the same for both rows of a pair.
+    """
     if walk.detail == Detail.MODELS:
         objective.run_guides(rows)
     pairs = rows[: len(rows) // 2 * 2].reshape(-1, 2)
@@ -46,17 +53,19 @@ def halve_by_walk(
         signs[:] = 2 * rng.integers(2, size=len(pairs), dtype=np.int8) - 1
         signs[walked] = 0
         row_signs = np.zeros(len(objective.points.full), np.float32)
-        row_signs[pairs[:, 0]], row_signs[pairs[:, 1]] = signs, -signs
+        row_signs[pairs[:, 0]] = signs * scales[1::2]
+        row_signs[pairs[:, 1]] = -signs * scales[1::2]
         sums, cells = objective.simple_totals(row_signs)
         totals[0][:], totals[3][: len(cells)] = weights.mean * sums, cells
 
+    sizes = scales[2 * walked]
     jitter = (rng.random(len(walked), np.float32) - 0.5) * _JITTER
     decided, order, threshold = signs[walked], pairs.take(walked, axis=0).ravel(), 0.0
     for _ in range(walk.passes):
         leans = 0.0
         for start in range(0, len(order), _SLAB):
             block = objective.block(order[start : start + _SLAB], walk.detail)
-            state = jitter[start // 2 :], decided[start // 2 :]
+            state = (each[start // 2 :] for each in (sizes, jitter, decided))
             leans += _walk(block, objective.group_means, weights, totals, threshold, *state)
         threshold = threshold or leans / len(walked)
     signs[walked] = decided
@@ -85,6 +94,7 @@ def _walk(
     weights: Weights,
     totals: Totals,
     threshold: float,
+    sizes: NDArray[np.float32],
     jitter: NDArray[np.float32],
     signs: NDArray[np.float32],
 ) -> float:
@@ -109,7 +119,7 @@ def _walk(
 
     pair, leans = 0, 0.0
     while pair < len(points) // 2:
-        a, b = 2 * pair, 2 * pair + 1
+        a, b, size = 2 * pair, 2 * pair + 1, sizes[pair]
         x, y, x_shrink, y_shrink = wrapped[a], wrapped[b], shrink[a], shrink[b]
 
         # The lean is positive if marking `a` would add to the imbalance.
@@ -140,11 +150,12 @@ def _walk(
         if signs[pair] == 0:
             sign = signs[pair] = np.float32(1 if lean < 0 else -1)
             pair, leans = pair + 1, leans + abs(lean)
-        elif signs[pair] * lean > threshold:
+        elif signs[pair] * lean > threshold * size:
             sign, signs[pair] = -signs[pair], 0
         else:
             pair += 1
             continue
+        sign *= size
 
         for k in range(len(sums)):
             sums[k] += sign * weights.mean * (points[a, k] * x_shrink - points[b, k] * y_shrink)
