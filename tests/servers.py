@@ -74,7 +74,7 @@ def unavailable(what: str) -> NoReturn:
 
 
 @contextmanager
-def running_postgres() -> Iterator[Database]:
+def running_postgres(*settings: str) -> Iterator[Database]:
     debian = sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin")), reverse=True)
     initdb, server = (_program(name, debian) for name in ("initdb", "postgres"))
     database = Database("postgresql", free_port(), "postgres")
@@ -85,6 +85,7 @@ def running_postgres() -> Iterator[Database]:
             start([initdb, "-D", "data", "--no-sync", "-E", "UTF8", "--no-locale", *login]), home
         )
         address = ["-h", "127.0.0.1", "-p", str(database.port), "-k", ""]
+        address += [f"--{setting}" for setting in settings]
         with _serving(
             start([server, "-D", "data", "-F", *address]), database, home, signal.SIGQUIT
         ):
@@ -134,6 +135,32 @@ def running_azure(account: str, key: str) -> AbstractContextManager[str]:
     options = ["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck"]
     command = [program, *options, "--blobHost", "127.0.0.1", "--blobPort"]
     return _listening(command, AZURITE_ACCOUNTS=f"{account}:{key}")
+
+
+def running_fakesnow() -> AbstractContextManager[str]:
+    """The endpoint of Snowflake's emulator."""
+    return _listening([_emulator("fakesnow"), "--server", "--host", "127.0.0.1", "--port"])
+
+
+@contextmanager
+def running_bqemulator() -> Iterator[tuple[str, str]]:
+    """The REST endpoint of BigQuery's emulator, and the gRPC address of its Storage API."""
+    program, storage = _emulator("bqemulator"), free_port()
+    environment = Path(program).parents[1]
+    (extension,) = environment.glob("lib/*/site-packages/*/extensions/*/spatial.duckdb_extension")
+    with tempfile.TemporaryDirectory() as home:
+        # The emulator needs this extension, and downloads it unless it is installed already.
+        install = f"import duckdb; duckdb.install_extension({str(extension)!r})"
+        subprocess.run([environment / "bin/python", "-c", install], env={"HOME": home}, check=True)
+        hosts = ["--rest-host", "127.0.0.1", "--grpc-host", "127.0.0.1"]
+        command = [program, "start", *hosts, "--grpc-port", str(storage), "--rest-port"]
+        with _listening(command, HOME=home, BQEMU_ENABLE_FORMAT_EXTENSIONS="false") as endpoint:
+            yield endpoint, f"127.0.0.1:{storage}"
+
+
+def _emulator(name: str) -> str:
+    """Each has an environment of its own, since they pin different versions of SQLGlot."""
+    return _program(name, [f"{os.environ['PCAQS_EMULATORS']}/{name}/bin"])
 
 
 @contextmanager

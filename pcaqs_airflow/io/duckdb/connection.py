@@ -67,9 +67,6 @@ def is_permanent(error: Exception) -> bool:
     return ours and not text.startswith(_TRANSIENT_TYPES) and not any(w in text for w in _BUSY)
 
 
-is_certain = is_permanent
-
-
 @dataclass(frozen=True)
 class DuckDBTable:
     """`duckdb:///path.db?table=name`"""

@@ -108,13 +108,16 @@ class DuckDBSource(DatabaseSource):
 @dataclass(frozen=True)
 class _DuckDBRows(SourceRows):
     connection: duckdb.Connection
-    values: dict[str, exp.Expression]
+    values: dict[str, exp.Expr]
     batch_rows: int
 
-    def value(self, name: str) -> exp.Expression:
+    def value(self, name: str) -> exp.Expr:
         return self.values[name].copy()
 
-    def _batches(self, where: exp.Expression | None) -> Iterator[pa.Table]:
+    def run(self, statement: str) -> None:
+        duckdb.rows(self.connection, statement)
+
+    def _batches(self, where: exp.Expr | None) -> Iterator[pa.Table]:
         query, stop = sql.to_sql(self.fetching(where), self.dialect), self.connection.interrupt
         reader = stoppable(
             lambda: self.connection.sql(query).to_arrow_reader(self.batch_rows), stop
@@ -127,7 +130,7 @@ class _DuckDBRows(SourceRows):
         return stoppable(lambda: self.connection.sql(query).to_arrow_table(), stop)
 
 
-def _expression(name: str, kind: str) -> exp.Expression:
+def _expression(name: str, kind: str) -> exp.Expr:
     return exp.cast(sql.column(name), "text") if _AS_TEXT.search(_words(kind)) else sql.column(name)
 
 

@@ -96,7 +96,7 @@ class Session:
     def find(self, name: str) -> str | None:
         """The quoted name of the table written as `name`, or else as SQL would fold it."""
         check_name_lengths(sql.name_parts(name), SettingsError)
-        for quoted in sql.spellings(name, "postgres"):
+        for quoted in map(sql.qualified, sql.spellings(name, "postgres")):
             if self.rows("SELECT to_regclass($1) IS NOT NULL", [quoted])[0][0]:
                 return quoted
         return None

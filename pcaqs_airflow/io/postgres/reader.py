@@ -111,10 +111,13 @@ class _PostgresRows(SourceRows):
     streams: ExitStack
     columns: dict[str, Column]
 
-    def value(self, name: str) -> exp.Expression:
+    def value(self, name: str) -> exp.Expr:
         return sql.verbatim(self.columns[name].expression)
 
-    def _batches(self, where: exp.Expression | None) -> Iterator[pa.Table]:
+    def run(self, statement: str) -> None:
+        self.session.run(statement)
+
+    def _batches(self, where: exp.Expr | None) -> Iterator[pa.Table]:
         # An extra column has the place of a column whose value does not fit, or null.
         columns = enumerate(self.columns.values())
         tests = " ".join(f"WHEN {c.misfit} THEN {place}" for place, c in columns if c.misfit)
@@ -129,7 +132,8 @@ class _PostgresRows(SourceRows):
             yield conform(plain, self.schema, {})
 
     def _result(self, query: str) -> pa.Table:
-        return pa.Table.from_batches(self.session.stream(query))
+        batches = list(self.session.stream(query))
+        return pa.Table.from_batches(batches) if batches else pa.table({})
 
 
 def _without_opaque_type(values: pa.Array) -> pa.Array:

@@ -91,17 +91,10 @@ class HookSource(DatabaseSource):
 
         if not self.table_name:
             return None, columns(None)
-        *others, last = sql.spellings(self.table_name, driver.dialect)
-        for table in others:
-            try:
-                driver.describe(f"SELECT * FROM {table}")
-            except Exception as error:
-                if not driver.is_permanent(error):
-                    raise
-                driver.recover()
-            else:
-                return table, columns(table)
-        return last, columns(last)
+        spellings = sql.spellings(self.table_name, driver.dialect)
+        *others, last = (sql.qualified(parts, driver.dialect) for parts in spellings)
+        table = next(filter(driver.describe_table, others), last)
+        return table, columns(table)
 
 
 def _database(stored: Any) -> list[object]:
@@ -115,11 +108,14 @@ class _HookRows(SourceRows):
     """`whole_query` is the user's, if it gives just these rows. Not every query can be nested."""
 
     driver: Driver
-    values: dict[str, exp.Expression]
+    values: dict[str, exp.Expr]
     whole_query: str
 
-    def value(self, name: str) -> exp.Expression:
+    def value(self, name: str) -> exp.Expr:
         return self.values[name].copy()
+
+    def run(self, statement: str) -> None:
+        self.driver.run(statement)
 
     def hold_snapshot(self) -> None:
         if self.driver.snapshot_statements:
@@ -127,7 +123,7 @@ class _HookRows(SourceRows):
         for statement in self.driver.snapshot_statements:
             self.driver.run(statement)
 
-    def _batches(self, where: exp.Expression | None) -> Iterator[pa.Table]:
+    def _batches(self, where: exp.Expr | None) -> Iterator[pa.Table]:
         query = (not where and self.whole_query) or sql.to_sql(self.fetching(where), self.dialect)
         return self.driver.batches(query, self.schema)
 

@@ -44,18 +44,18 @@ class SourceRows(ABC):
     schema: pa.Schema
     version: str
 
-    def select(self, *columns: exp.Expression, where: exp.Expression | None = None) -> exp.Select:
+    def select(self, *columns: exp.Expr, where: exp.Expr | None = None) -> exp.Select:
         """A query on the rows that meet `where`."""
         return self.relation.select(*columns).where(where)
 
-    def fetching(self, where: exp.Expression | None = None) -> exp.Select:
+    def fetching(self, where: exp.Expr | None = None) -> exp.Select:
         """The query that `batches` runs. It has no aliases, which could hide a column."""
         return self.select(*map(self.value, self.schema.names), where=where)
 
     def hold_snapshot(self) -> None:  # noqa: B027
         """Make all later queries see the same rows, if the database can and does not already."""
 
-    def batches(self, where: exp.Expression | None = None) -> Iterator[Rows]:
+    def batches(self, where: exp.Expr | None = None) -> Iterator[Rows]:
         """The rows that meet `where`, as `schema`."""
         with touching_rows():
             yield from self._batches(where)
@@ -65,12 +65,16 @@ class SourceRows(ABC):
         with touching_rows():
             return self._result(sql.to_sql(query, self.dialect))
 
-    def value(self, name: str) -> exp.Expression:
+    def value(self, name: str) -> exp.Expr:
         """The expression that gives a column's values as they are fetched."""
         return sql.column(name)
 
     @abstractmethod
-    def _batches(self, where: exp.Expression | None) -> Iterator[Rows]: ...
+    def run(self, statement: str) -> None:
+        """Change a setting of the connection."""
+
+    @abstractmethod
+    def _batches(self, where: exp.Expr | None) -> Iterator[Rows]: ...
 
     @abstractmethod
     def _result(self, query: str) -> pa.Table: ...
@@ -99,6 +103,10 @@ class DatabaseSource(ABC):
         return bool(self.table_name or self.config.query)
 
     @abstractmethod
+    def covers(self, place: object) -> bool:
+        """Whether writing to `place` would touch this source."""
+
+    @abstractmethod
     def read(self, use: Callable[[SourceRows], Result]) -> Result:
         """Call `use` in one snapshot, where the database has them. It may be called again."""
 
@@ -115,7 +123,8 @@ class DatabaseSource(ABC):
         if not self.config.watermark:
             return write_extract(rows.batches(), rows.schema, folder, engine, rows.version)
         after = previous if previous and previous.watermark else None
-        batches, mark = rows_past_watermark(rows, self.config.watermark, after and after.watermark)
+        stored = after.watermark if after else None
+        batches, mark = rows_past_watermark(rows, self.config.watermark, stored)
         return write_extract(
             batches, rows.schema, folder, engine, rows.version, after=after, watermark=mark
         )

@@ -28,17 +28,17 @@ _STATEMENTS = {"ALTER", "CREATE", "DELETE", "DROP", "INSERT", "MERGE", "REPLACE"
 _WRITES_IN_A_QUERY = {("DELETE", "FROM"), ("INSERT", "INTO"), ("MERGE", "INTO")}
 
 
-def to_sql(node: exp.Expression, dialect: str) -> str:
+def to_sql(node: exp.Expr, dialect: str) -> str:
     """The text of `node`. What the dialect cannot say is an error, and is never left out."""
     return node.sql(dialect, unsupported_level=ErrorLevel.RAISE)
 
 
-def verbatim(text: str) -> exp.Expression:
+def verbatim(text: str) -> exp.Expr:
     """SQL that is already in the right dialect, as a node of a tree."""
     return exp.Var(this=text)
 
 
-def column(name: str, table: exp.Expression | None = None) -> exp.Column:
+def column(name: str, table: exp.Expr | None = None) -> exp.Column:
     """A reference to the column of exactly this name."""
     return exp.Column(this=exp.to_identifier(name, quoted=True), table=table)
 
@@ -63,11 +63,11 @@ def name_parts(name: str) -> list[str]:
     return [part[1:-1].replace('""', '"') if part[0] == '"' else part for part in parts]
 
 
-def spellings(name: str, dialect: str) -> list[str]:
-    """A URI's table name in quotes: as it is written, and then as SQL would read it unquoted."""
+def spellings(name: str, dialect: str) -> list[list[str]]:
+    """The parts of a URI's table name: as it is written, and then as SQL would read it unquoted."""
     fold = {"snowflake": str.upper, "oracle": str.upper, "postgres": str.lower}.get(dialect, str)
     folded = re.sub(_NAME_PART, lambda part: part[0] if '"' in part[0] else fold(part[0]), name)
-    return [qualified(name_parts(spelling), dialect) for spelling in dict.fromkeys([name, folded])]
+    return [name_parts(spelling) for spelling in dict.fromkeys([name, folded])]
 
 
 def dotted_names(text: str) -> list[list[str]]:
@@ -89,11 +89,13 @@ def literal(value: Any, dialect: str = "duckdb") -> str:
     return text.replace("${", r"$\{") if dialect in ("databricks", "spark", "hive") else text
 
 
-def _constant(value: Any, dialect: str) -> exp.Expression:
+def _constant(value: Any, dialect: str) -> exp.Expr:
     if isinstance(value, bool) and dialect in ("tsql", "oracle"):
         value = int(value)
     if isinstance(value, float | Decimal) and not math.isfinite(value):
         return exp.cast(exp.Literal.string(Decimal(value)), "double")
+    if isinstance(value, Decimal) and dialect in ("bigquery", "clickhouse"):
+        return _decimal(format(value, "f"), dialect)
     if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
         digits = format(value, "f") if isinstance(value, Decimal) else str(value)
         exponent = "e0" if isinstance(value, float) and "e" not in digits else ""
@@ -113,7 +115,16 @@ def _constant(value: Any, dialect: str) -> exp.Expression:
     return exp.convert(value)
 
 
-def _string(text: str, dialect: str) -> exp.Expression:
+def _decimal(digits: str, dialect: str) -> exp.Expr:
+    """These two read a bare number with a point as a float."""
+    whole, _, fraction = digits.partition(".")
+    if dialect == "clickhouse":
+        return verbatim(f"toDecimal256('{digits}', {len(fraction)})")
+    kind = "NUMERIC" if len(fraction) <= 9 and len(whole) <= 29 else "BIGNUMERIC"
+    return verbatim(f"{kind} '{digits}'")
+
+
+def _string(text: str, dialect: str) -> exp.Expr:
     if "\0" in text or (not dialect and "\\" in text):  # An unknown dialect may take it to escape.
         raise ValueError(text)
     if dialect == "mysql" and not (text.isprintable() and "\\" not in text):
@@ -121,7 +132,7 @@ def _string(text: str, dialect: str) -> exp.Expression:
     return exp.National(this=text) if dialect == "tsql" else exp.Literal.string(text)
 
 
-def _timestamp(moment: datetime, dialect: str) -> exp.Expression:
+def _timestamp(moment: datetime, dialect: str) -> exp.Expr:
     moment = moment.astimezone(UTC) if moment.tzinfo else moment
     if dialect in ("oracle", "trino", "athena"):
         return verbatim(f"TIMESTAMP '{moment}'")

@@ -50,7 +50,7 @@ class Watermark:
         fields = json.loads(text)
         return cls(fields["column"], _PARSERS[fields["type"]](fields["value"]), fields["rows"])
 
-    def covers(self, dialect: str) -> exp.Expression:
+    def covers(self, dialect: str) -> exp.Expr:
         """The condition that a row is at or below this watermark."""
         column = sql.column(self.column)
         if isinstance(self.value, datetime):  # The database may hold nanoseconds.

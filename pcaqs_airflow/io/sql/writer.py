@@ -6,29 +6,38 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from pcaqs_airflow.config import Settings
+from pcaqs_airflow.config import OutputConfig
 from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.errors import DestinationError, SettingsError
 from pcaqs_airflow.io.address import Address
 from pcaqs_airflow.io.parquet.writer import ParquetSink
-from pcaqs_airflow.io.sink import ExistingOutput, Replacement, ShouldWrite, StagedSample
+from pcaqs_airflow.io.sink import ExistingOutput, Replacement, ShouldWrite, Sink, StagedSample
 from pcaqs_airflow.io.sql.connection import Warehouse
+from pcaqs_airflow.io.sql.table_writer import WarehouseSink
 from pcaqs_airflow.storage import Connections, Location
 
 
-def open_sink(address: Address, settings: Settings, connections: Connections) -> LoadingSink:
-    address.allow_only("file")
-    if not address.options.get("file"):
-        raise SettingsError(f"The destination {address} needs ?file=where/the/sample.parquet.")
-    file = ParquetSink.at(address.options["file"], connections)
-    return LoadingSink(file, Warehouse(address, connections), settings)
+def open_sink(address: Address, output: OutputConfig, connections: Connections) -> Sink:
+    """A warehouse's table, or a file that `load_sql` loads."""
+    address.allow_only("table", "file")
+    warehouse, file = Warehouse(address, connections), address.options.get("file")
+    if file and "table" not in address.options:
+        return LoadingSink(ParquetSink.at(file, connections), warehouse, output)
+    if address.options.get("table") and not (file or output.load_sql):
+        return WarehouseSink(warehouse, output)
+    raise SettingsError(
+        f"The destination {address} needs ?file=where/the/sample.parquet with load_sql, or "
+        "?table=name without it."
+    )
 
 
 @dataclass(frozen=True)
 class LoadingSink:
+    """Only the file is replaced atomically. The load is as safe as the user's SQL."""
+
     file: ParquetSink
     warehouse: Warehouse
-    settings: Settings = field(repr=False)
+    output: OutputConfig = field(repr=False)
     single_file = True
 
     @property
@@ -36,9 +45,9 @@ class LoadingSink:
         return self.file.place
 
     def check(self, schema: pa.Schema) -> None:
-        if not self.settings.load_sql:
+        if not self.output.load_sql:
             raise SettingsError(
-                "load_sql is required for a sql:// destination, to load its file. It is never "
+                "load_sql is required with ?file=, to load that file. It is never "
                 "stored with a run, so give it to the publish task and to a rollback too."
             )
         self.file.check(schema)
@@ -51,7 +60,7 @@ class LoadingSink:
     def publish(
         self, sample: StagedSample, should_write: ShouldWrite, engine: Engine | None = None
     ) -> Replacement:
-        statements = self.settings.require("load_sql")
+        statements = self.output.require("load_sql")
         done = self.file.publish(sample, should_write)
         # A retry finds its file in place, and cannot know whether the load was committed.
         existing = self.existing_output()

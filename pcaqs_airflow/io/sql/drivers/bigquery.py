@@ -47,9 +47,12 @@ class BigQueryDriver(ArrowDriver):
         try:
             first = next(batches, None)
         except Exception as error:
-            if not is_named(error, "PermissionDenied"):
+            if not is_named(error, "PermissionDenied", "NotFound"):
                 raise
-            log.warning("Without the role bigquery.readSessionUser, rows are fetched slowly.")
+            log.warning(
+                "BigQuery's Storage API refused, so rows are fetched more slowly. "
+                "It needs the role bigquery.readSessionUser."
+            )
             batches = self._rows(query).to_arrow_iterable()
             first = next(batches, None)
         if first is not None:

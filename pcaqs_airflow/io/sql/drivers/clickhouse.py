@@ -40,7 +40,7 @@ class ClickHouseDriver(ArrowDriver):
             for name, kind, *_ in described
         ]
 
-    def _conversion(self, name: str, kind: str) -> exp.Expression | None:
+    def _conversion(self, name: str, kind: str) -> exp.Expr | None:
         bare = kind.removeprefix("LowCardinality(").removeprefix("Nullable(")
         template = _CONVERSIONS.get(bare.partition("(")[0].rstrip(")").upper())
         return sql.verbatim(template.format(sql.quote(name, self.dialect))) if template else None

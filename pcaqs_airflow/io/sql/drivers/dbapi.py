@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import random
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cache
+from hashlib import md5
 from typing import Any
 
 import pyarrow as pa
@@ -31,7 +34,7 @@ class ResultColumn:
 
     name: str
     type: pa.DataType
-    value: exp.Expression | None = None
+    value: exp.Expr | None = None
 
 
 class Driver:
@@ -72,6 +75,16 @@ class Driver:
             columns = list(map(ResultColumn, names, self._declared_types(cursor)))
             cursor.fetchall()
         return columns
+
+    def describe_table(self, name: str) -> list[ResultColumn]:
+        """The columns of the table with this quoted name, or none if it cannot be found."""
+        try:
+            return self.describe(f"SELECT * FROM {name}")
+        except Exception as error:
+            if not self.is_permanent(error):
+                raise
+            self.recover()
+            return []
 
     def _without_rows(self, query: str) -> str:
         rows = exp.select("*").from_(sql.verbatim(f"(\n{query}\n) described")).where("1 = 0")
@@ -129,6 +142,13 @@ class SQLiteDriver(Driver):
     """SQLite's types belong to values and not to columns, so none is declared."""
 
     snapshot_statements = ("BEGIN",)
+
+    def _connect(self, hook: Any) -> Any:
+        connection, generators = hook.get_conn(), cache(random.Random)
+        # Pushdown needs a hash and seeded random numbers, and SQLite has neither.
+        connection.create_function("pcaqs_random", 1, lambda seed: generators(seed).random())
+        connection.create_function("pcaqs_md5", 1, lambda text: md5(text.encode()).hexdigest())
+        return connection
 
     @staticmethod
     def is_permanent(error: Exception) -> bool:

@@ -11,16 +11,14 @@ import pyarrow as pa
 from pcaqs_airflow.io.sql.drivers.dbapi import ArrowDriver, ResultColumn
 from pcaqs_airflow.io.sql.types import decimal_type
 
-_FIXED = 0
+_FIXED, _TIME = 0, 12
+_ZONES = {6: "UTC", 7: "UTC", 8: None}
 # The keys are the connector's codes. Variants, objects and arrays arrive as JSON text.
 _TYPES = {
     1: pa.float64(),
     2: pa.string(),
     3: pa.date32(),
-    **dict.fromkeys((6, 7), pa.timestamp("us", "UTC")),
-    8: pa.timestamp("us"),
     11: pa.binary(),
-    12: pa.time64("us"),
     13: pa.bool_(),
 }
 
@@ -46,6 +44,12 @@ class SnowflakeDriver(ArrowDriver):
 
 
 def _arrow_type(column: Any) -> pa.DataType:
+    if column.type_code in _ZONES or column.type_code == _TIME:
+        # Nanoseconds are the default. Few columns use them, and they end in the year 2262.
+        unit = {0: "s", 3: "ms"}.get(column.scale, "us")
+        if column.type_code == _TIME:
+            return pa.time64(unit) if unit == "us" else pa.time32(unit)
+        return pa.timestamp(unit, _ZONES[column.type_code])
     if column.type_code != _FIXED:
         return _TYPES.get(column.type_code, pa.null())
     # Every INT is declared as NUMBER(38, 0). Only a value beyond 64 bits keeps it a decimal.
