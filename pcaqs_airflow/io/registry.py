@@ -64,6 +64,12 @@ def parse_address(uri: str) -> Address | None:
     return None
 
 
+def is_database(uri: str) -> bool:
+    """Whether `uri` names a system that runs SQL."""
+    address = parse_address(uri)
+    return bool(address and SYSTEMS[address.system].is_database)
+
+
 def open_source(config: SourceConfig, connections: Connections) -> Source:
     """The job's source. Nothing is read yet."""
     uri = config.require("source")
@@ -106,7 +112,7 @@ def _module(address: Address, part: str) -> ModuleType:
 
 
 def _check_options_apply(config: SourceConfig, address: Address | None) -> None:
-    if not (address and SYSTEMS[address.system].is_database):
+    if not is_database(config.require("source")):
         if config.query:
             raise SettingsError("query needs a database source. Use where and columns here.")
         if config.watermark or config.pushdown:

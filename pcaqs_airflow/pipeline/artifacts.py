@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from pcaqs_airflow.config import SamplingConfig
 from pcaqs_airflow.core.design import Design
 from pcaqs_airflow.core.strata import Grid
 from pcaqs_airflow.gate.reference import Reference
 from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable, open_snapshot
 from pcaqs_airflow.pipeline.job import StageAttempt
+from pcaqs_airflow.pipeline.pushdown.first_phase import FirstPhase
 from pcaqs_airflow.sampling.context import DrawContext
 from pcaqs_airflow.sampling.cutpoints import choose_grid
 from pcaqs_airflow.sampling.follow import Followed
@@ -15,6 +17,7 @@ from pcaqs_airflow.sampling.profile import TableProfile
 SNAPSHOT = "snapshot.npz"
 PROFILE = "profile.npz"
 FOLLOWED = "followed.npz"
+FIRST_PHASE = "first-phase.npz"
 GRID = "grid.npz"
 CANDIDATES = "candidates.npz"
 STATE = "state.npz"
@@ -46,6 +49,18 @@ def load_followed(attempt: StageAttempt) -> Followed | None:
     return attempt.load("fit_pca", FOLLOWED, Followed) if attempt.job.settings.follow else None
 
 
+def load_first_phase(attempt: StageAttempt) -> FirstPhase | None:
+    """With pushdown, how the table that the run reads relates to the whole source."""
+    drawn = any(file.name == FIRST_PHASE for file in attempt.earlier["fit_pca"].files)
+    return attempt.load("fit_pca", FIRST_PHASE, FirstPhase) if drawn else None
+
+
+def sampling_config(attempt: StageAttempt) -> SamplingConfig:
+    """The options with which the table that the run reads is sampled."""
+    phase, settings = load_first_phase(attempt), attempt.job.settings
+    return phase.config(settings) if phase else settings
+
+
 def load_reference(attempt: StageAttempt) -> Reference:
     """The gate's summary of the whole source."""
     return attempt.load("assign_strata", REFERENCE, Reference)
@@ -60,9 +75,9 @@ def draw_context(
     attempt: StageAttempt, profile: TableProfile, grid: Grid | None = None
 ) -> DrawContext:
     """The context for a draw in this stage. Without `grid`, one is cut on the profile's pilot."""
-    job = attempt.job
-    grid = grid or choose_grid(profile, job.settings)
-    return DrawContext(profile, grid, job.settings, job.engine, attempt.store)
+    config = sampling_config(attempt)
+    grid = grid or choose_grid(profile, config)
+    return DrawContext(profile, grid, config, attempt.job.engine, attempt.store)
 
 
 def _stage_of_fit(attempt: StageAttempt, usual: str) -> str:

@@ -12,11 +12,12 @@ import pyarrow as pa
 
 from pcaqs_airflow.config import SamplingConfig
 from pcaqs_airflow.core.features import Features
-from pcaqs_airflow.gate.reference import Reference, resolves
+from pcaqs_airflow.gate.reference import Bins, Reference, resolves
 from pcaqs_airflow.io.snapshot import SnapshotTable
 from pcaqs_airflow.io.table import Chunk, naming_rows, row_count
 from pcaqs_airflow.pipeline import artifacts, incremental
 from pcaqs_airflow.pipeline.job import Job, StageAttempt
+from pcaqs_airflow.pipeline.pushdown.first_phase import FirstPhase
 from pcaqs_airflow.pipeline.reference import (
     bins_for,
     gate_observers,
@@ -27,7 +28,7 @@ from pcaqs_airflow.pipeline.source_checks import store_source_record, watch_sour
 from pcaqs_airflow.sampling.context import SURVIVORS, DrawContext
 from pcaqs_airflow.sampling.draw import Candidates, start_draw
 from pcaqs_airflow.sampling.incremental.identity import IDENTITIES
-from pcaqs_airflow.sampling.incremental.refresh import pieces_to_read, refresh
+from pcaqs_airflow.sampling.incremental.refresh import Published, pieces_to_read, refresh
 from pcaqs_airflow.sampling.incremental.units import SAMPLED
 from pcaqs_airflow.sampling.pilot import fitting_rows
 from pcaqs_airflow.sampling.roles import with_found_values
@@ -46,6 +47,8 @@ def assign_strata(job: Job) -> dict[str, Any]:
     table, grid = artifacts.load_source(attempt), artifacts.load_grid(attempt)
     context = artifacts.draw_context(attempt, artifacts.load_profile(attempt), grid)
     read = _read_changes if job.settings.incremental else _read_whole
+    if phase := artifacts.load_first_phase(attempt):
+        read = partial(_read_candidates, phase)
     candidates, reference, facts, files = read(attempt, table, context)
     files.append(attempt.store.put(artifacts.CANDIDATES, candidates))
     files.append(attempt.store.put(artifacts.REFERENCE, reference))
@@ -96,7 +99,7 @@ def _read_changes(attempt: StageAttempt, table: SnapshotTable, context: DrawCont
     profile, config = context.profile, context.config
     published = incremental.load_published(attempt, table)
     intact = published.intact if published else []
-    bins = published.state.bins if published and intact else bins_for(profile, config)
+    bins = _bins(published, context)
     read = pieces_to_read(table, intact)
     log.info("Reading %s of the %s rows", f"{row_count(read):,}", f"{profile.rows:,}")
     read_ids = {piece.id for piece in read.pieces}
@@ -116,6 +119,32 @@ def _read_changes(attempt: StageAttempt, table: SnapshotTable, context: DrawCont
         {"rows_read": row_count(read)},
         files,
     )
+
+
+def _read_candidates(
+    phase: FirstPhase, attempt: StageAttempt, table: SnapshotTable, context: DrawContext
+) -> _Read:
+    """With pushdown the source is summarised already. Its checks must not watch the candidates."""
+    files = []
+    if context.config.incremental:
+        published = incremental.load_published(attempt, table)
+        bins = _bins(published, context)
+        state, design, _ = refresh(table, published, bins, context, {})
+        drawn, files = (
+            Candidates(design, sample=state.sampled),
+            [attempt.store.put(artifacts.STATE, state)],
+        )
+    else:
+        drawn = start_draw(table, context, {}, artifacts.load_followed(attempt))[0]
+    design = phase.design(drawn.design, attempt.job.settings)
+    return replace(drawn, design=design), phase.reference, {}, files
+
+
+def _bins(published: Published | None, context: DrawContext) -> Bins:
+    """Summaries can be merged only on the same bins."""
+    if published and published.intact:
+        return published.state.bins
+    return bins_for(context.profile, context.config)
 
 
 def _fitting_rows(config: SamplingConfig, rate: float, chunk: Chunk, _: Features) -> list[pa.Table]:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pyarrow as pa
 
 from pcaqs_airflow.config import SourceConfig
 from pcaqs_airflow.errors import SourceError
-from pcaqs_airflow.gate.gx.suite_file import suite_entries
 from pcaqs_airflow.gate.metrics import metric_limits
-from pcaqs_airflow.io.registry import open_source
-from pcaqs_airflow.io.table import naming_rows, row_count
+from pcaqs_airflow.gate.suite_file import suite_entries
+from pcaqs_airflow.io.columns import check_columns
+from pcaqs_airflow.io.registry import is_database, open_source
+from pcaqs_airflow.io.snapshot import SnapshotTable
+from pcaqs_airflow.io.source import Source
+from pcaqs_airflow.io.table import MemoryTable, naming_rows, row_count
 from pcaqs_airflow.pipeline import incremental
-from pcaqs_airflow.pipeline.artifacts import FOLLOWED, PROFILE, SNAPSHOT
+from pcaqs_airflow.pipeline.artifacts import FIRST_PHASE, FOLLOWED, PROFILE, SNAPSHOT
 from pcaqs_airflow.pipeline.destination import check_destination
 from pcaqs_airflow.pipeline.guards import (
     check_executors_see_workdir,
@@ -23,12 +26,17 @@ from pcaqs_airflow.pipeline.guards import (
     source_id,
 )
 from pcaqs_airflow.pipeline.job import Job
+from pcaqs_airflow.pipeline.pushdown.first_phase import FirstPhase
 from pcaqs_airflow.runs.folder import EXTRACT
 from pcaqs_airflow.sampling.checks import check_schema, sample_schema
 from pcaqs_airflow.sampling.classes import expected_size
-from pcaqs_airflow.sampling.follow import Followed, read_followed
+from pcaqs_airflow.sampling.follow import read_followed
 from pcaqs_airflow.sampling.profile import profile_table
 from pcaqs_airflow.sampling.roles import check_roles, log_roles
+from pcaqs_airflow.storage import Location
+
+if TYPE_CHECKING:
+    from pcaqs_airflow.io.sql.source import DatabaseSource
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +56,17 @@ def fit_pca(job: Job) -> dict[str, Any]:
     check_executors_see_workdir(job)
     extract = attempt.store.folder / EXTRACT
     extract.remove()
-    table = base.snapshot(source, extract, job) if base else source.snapshot(extract, job.engine)
+    keys = _followed_keys(job) if settings.follow else None
+    table, phase = _snapshot(job, source, extract, base, keys)
     if settings.where and not row_count(table):
         raise SourceError(
             "No row of the source matches where, so there is nothing to sample. "
             "Check that it was loaded."
         )
     check_schema(table.schema, settings)
-    followed = _followed(job, table.schema) if settings.follow else None
+    followed = None
+    if keys is not None:
+        followed = read_followed(MemoryTable(keys), table.schema, settings, job.engine)
     schema = sample_schema(
         table.schema, settings, followed.weighted if followed else settings.weighted
     )
@@ -63,32 +74,59 @@ def fit_pca(job: Job) -> dict[str, Any]:
 
     profile = base.profile(table, job) if base else None
     with naming_rows(table.describe_row):
-        profile = profile or profile_table(
-            table, settings, job.engine, spread=settings.allows_spread_pilot
-        )
+        spread = settings.allows_spread_pilot and not phase
+        profile = profile or profile_table(table, settings, job.engine, spread=spread)
+    rows, config = profile.rows, settings
+    if phase:
+        profile, rows, config = phase.profile(profile), phase.reference.rows, phase.config(settings)
     check_roles(profile.encoding, settings)
     if settings.rate or settings.rows or settings.class_rates:  # A later task may give the size.
-        check_destination(job, schema, expected_size(profile.classes, settings))
-    log.info("Source: %s rows, %s columns", f"{profile.rows:,}", len(table.schema))
+        check_destination(job, schema, expected_size(profile.classes, config))
+    log.info("Source: %s rows, %s columns", f"{rows:,}", len(table.schema))
     log_roles(profile.encoding)
 
     files = [attempt.store.put(SNAPSHOT, table.snapshot), attempt.store.put(PROFILE, profile)]
     files += [attempt.store.put(FOLLOWED, followed)] if followed else []
+    files += [attempt.store.put(FIRST_PHASE, phase)] if phase else []
     facts = {
-        "source_rows": profile.rows,
+        "source_rows": rows,
         "columns": len(table.schema),
         "guiding_columns": len(profile.encoding.guides().names),
         "source_id": source_id(job),
         "source_version": table.snapshot.version,
         **(base.facts if base else {}),
     }
+    if is_database(settings.require("source")):
+        copied = sum(piece.rows for piece in table.pieces if not piece.carried)
+        facts["rows_fetched"] = phase.fetched if phase else copied
     return attempt.finish(facts, files)
 
 
-def _followed(job: Job, schema: pa.Schema) -> Followed:
-    sample = open_source(SourceConfig(source=job.settings.follow), job.connections)
-    extract = job.run.store("fit_pca").folder / EXTRACT / "followed"
+def _snapshot(
+    job: Job,
+    source: Source,
+    extract: Location,
+    base: incremental.Base | None,
+    keys: pa.Table | None,
+) -> tuple[SnapshotTable, FirstPhase | None]:
+    if is_database(job.settings.require("source")):
+        from pcaqs_airflow.pipeline.pushdown.reading import read_database  # Imports SQLGlot.
+
+        return read_database(job, cast("DatabaseSource", source), extract, base, keys)
+    table = base.snapshot(source, extract, job) if base else source.snapshot(extract, job.engine)
+    return table, None
+
+
+def _followed_keys(job: Job) -> pa.Table:
+    """The keys and weights of the followed sample, read once so that all who use them agree."""
+    settings, folder = job.settings, job.run.store("fit_pca").folder / EXTRACT
+    names = list((settings.follow_on or {}).values())
     try:
-        return read_followed(sample.snapshot(extract, job.engine), schema, job.settings, job.engine)
+        source = open_source(SourceConfig(source=settings.follow), job.connections)
+        sample = source.snapshot(folder, job.engine)
+        check_columns("follow_on, for the followed sample,", names, sample.schema.names)
+        wanted = [name for name in sample.schema.names if name in (*names, settings.weight_column)]
+        parts = job.engine.map(lambda chunk: chunk.data, sample.shards(wanted), "Following")
+        return pa.concat_tables([sample.schema.empty_table().select(wanted), *parts])
     finally:
-        extract.remove()
+        folder.remove()

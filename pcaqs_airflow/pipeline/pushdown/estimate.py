@@ -1,0 +1,179 @@
+"""From the candidates and the exact counts: the rows to keep, and a summary of the whole table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcaqs_airflow.core.allocation import Counts
+from pcaqs_airflow.core.calibration import Calibration, is_plausible
+from pcaqs_airflow.core.features import Features
+from pcaqs_airflow.core.randomness import stream
+from pcaqs_airflow.engines import Engine, single_threaded_blas
+from pcaqs_airflow.errors import GateRefusedError
+from pcaqs_airflow.gate.reference import Bins, Summary, summarise
+from pcaqs_airflow.io.encoding import Encoding
+from pcaqs_airflow.io.hashing import hash_rows
+from pcaqs_airflow.io.table import Chunk, Table
+from pcaqs_airflow.pipeline.pushdown.counts import ExactCounts
+from pcaqs_airflow.pipeline.pushdown.features import CountedFeatures
+from pcaqs_airflow.sampling.classes import Classes
+from pcaqs_airflow.sampling.full_read import read_table
+
+Array = NDArray[np.float64]
+
+_REPLICATES = 6
+_BLOCK_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """Weighs the candidates so that they stand for the whole table.
+
+    Beside the true weights it forms a few replicates, each as if another draw had been made. The
+    gate reads from them how far the estimates may be from the truth.
+
+    Attributes:
+        rates: For each of `classes`, the chance of being a candidate.
+        entity_columns: The columns whose rows were drawn together.
+    """
+
+    encoding: Encoding
+    bins: Bins
+    exact: ExactCounts
+    classes: Classes
+    rates: Array
+    entity_columns: tuple[str, ...]
+    seed: int
+    features: CountedFeatures | None = None
+    calibration: Calibration | None = None
+
+    def calibrated(self, pilot: Table, pilot_rate: float, engine: Engine) -> Estimator:
+        """The estimator that also calibrates, with what it learns from an independent pilot."""
+        observers = {"rows": lambda chunk, rows: [(rows, self.classes.index(chunk.data))]}
+        parts, classes = zip(
+            *read_table(pilot, self.encoding, engine, observers)[1]["rows"], strict=True
+        )
+        rows, index = Features.concatenate(parts), np.concatenate(classes)
+        values = self.exact.values_of(self.bins.cells(rows)[0])
+        features = CountedFeatures.choose(self.exact, rows, values, index, len(self.rates))
+        if not features.lines:
+            return self
+        with single_threaded_blas():
+            fitted = Calibration.fit(features.of(values, index), self._odds(index), pilot_rate)
+        return replace(self, features=features, calibration=fitted)
+
+    def estimate(
+        self, candidates: Table, largest_entity: int | None, engine: Engine
+    ) -> tuple[NDArray[np.bool_], list[Summary]]:
+        """Which candidates to keep, and the whole table's summary followed by its replicates.
+
+        `largest_entity` is the most rows that one draw can bring. None skips the test for bias.
+        """
+        sums = read_table(candidates, self.encoding, engine, {"": self._add_up})[1].get("")
+        if sums is None or not self._is_honest(sums, largest_entity):
+            raise GateRefusedError(
+                "The candidates that the database drew are not a random sample of the table: "
+                "they differ from its exact counts by more than chance allows. Nothing was "
+                "published. If query or where gives other rows each time, set pushdown=False."
+            )
+        errors = sums.features
+        if self.features:
+            errors = errors - self.features.totals(self.exact, self.classes.counts)
+        # Each class's weights must add up to its rows. For entities only the total is known.
+        scales = self.classes.counts / np.where(sums.classes > 0, sums.classes, np.inf)
+        observers = {"": lambda chunk, rows: self._weigh(chunk, rows, errors, scales)}
+        weighed = read_table(candidates, self.encoding, engine, observers)[1][""]
+        return np.concatenate(weighed.kept), list(map(self._corrected, weighed.summaries))
+
+    def _is_honest(self, sums: _Sums, largest_entity: int | None) -> bool:
+        if largest_entity is None:
+            return True
+        exact = [*self.exact.lines, self.classes.counts]
+        return is_plausible(
+            [*sums.lines, sums.classes[0]], exact, largest_entity / self.rates.min()
+        )
+
+    def _odds(self, classes: Counts) -> Array:
+        return (1 / self.rates - 1)[classes]
+
+    def _weights(self, chunk: Chunk, classes: Counts) -> Array:
+        """(1 + replicates, rows) Each replicate leans on a random half of the candidates."""
+        if self.entity_columns:
+            bits = hash_rows(chunk.data, self.entity_columns, self.seed + 1).view(np.int64)
+        else:
+            bits = stream(self.seed, "replicates", chunk.index).integers(2**62, size=len(classes))
+        signs = 2 * (bits >> np.arange(_REPLICATES)[:, None] & 1) - 1
+        rates = self.rates[classes]
+        return np.vstack([np.ones(len(classes)), 1 + signs * np.sqrt(1 - rates)]) / rates
+
+    def _blocks(self, values: list[Counts], classes: Counts) -> Iterator[tuple[slice, NDArray]]:
+        for start in range(0, len(classes) if self.features else 0, _BLOCK_ROWS):
+            assert self.features
+            span = slice(start, start + _BLOCK_ROWS)
+            yield span, self.features.of([line[span] for line in values], classes[span])
+
+    def _add_up(self, chunk: Chunk, rows: Features) -> _Sums:
+        classes = self.classes.index(chunk.data)
+        weights, values = self._weights(chunk, classes), self._values(rows)
+        sizes = map(len, self.exact.lines)
+        return _Sums(
+            [np.bincount(line, weights[0], size) for line, size in zip(values, sizes, strict=True)],
+            np.array([np.bincount(classes, each, len(self.rates)) for each in weights]),
+            np.asarray(sum(weights[:, span] @ f.T for span, f in self._blocks(values, classes))),
+        )
+
+    def _values(self, rows: Features) -> list[Counts]:
+        return self.exact.values_of(self.bins.cells(rows)[0])
+
+    def _weigh(self, chunk: Chunk, rows: Features, errors: Array, scales: Array) -> _Weighed:
+        classes = self.classes.index(chunk.data)
+        weights, odds = self._weights(chunk, classes) * scales[:, classes], self._odds(classes)
+        chances = np.ones(len(classes))
+        for span, features in self._blocks(self._values(rows), classes):
+            assert self.calibration
+            weights[:, span] += self.calibration.corrections(features, odds[span], errors)
+            factors = self.calibration.factors(features, odds[span], errors[0])
+            # A class that was fetched whole has no error, and may need all its rows.
+            chances[span] = np.where(odds[span] > 0, factors / (1 + self.calibration.spread), 1)
+        kept = stream(self.seed, "calibration", chunk.index).random(len(classes)) < chances
+        return _Weighed([kept], [summarise(rows, self.bins, each) for each in weights])
+
+    def _corrected(self, estimated: Summary) -> Summary:
+        """The summary with the table's own size, and with every count that is known exactly."""
+        rows = int(self.classes.counts.sum())
+        sums = {
+            name: value * (rows / max(estimated.weight, 1))
+            for name, value in vars(estimated).items()
+            if name not in ("rows", "weight", "lows", "highs")
+        }
+        for histogram in self.exact.histograms:
+            sums["cells"][histogram.column] = histogram.spread_over(sums["cells"][histogram.column])
+        sums["cells"], sums["slots"] = sums["cells"].clip(0), sums["slots"].clip(0)
+        return replace(estimated, rows=rows, weight=float(rows), **sums)
+
+
+@dataclass(frozen=True)
+class _Sums:
+    """Estimates: each line's counts, and by replicate the class sizes and features' totals."""
+
+    lines: list[NDArray]
+    classes: Array
+    features: Array
+
+    def __add__(self, other: _Sums) -> _Sums:
+        lines = list(map(np.add, self.lines, other.lines))
+        return _Sums(lines, self.classes + other.classes, self.features + other.features)
+
+
+@dataclass(frozen=True)
+class _Weighed:
+    kept: list[NDArray[np.bool_]]
+    summaries: list[Summary]
+
+    def __add__(self, other: _Weighed) -> _Weighed:
+        pairs = zip(self.summaries, other.summaries, strict=True)
+        return _Weighed(self.kept + other.kept, [first + second for first, second in pairs])

@@ -1,0 +1,183 @@
+"""Carry out a plan, or bring the first phase of a published run up to date."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pcaqs_airflow.config import Settings
+from pcaqs_airflow.core.design import Pilot
+from pcaqs_airflow.core.features import Features
+from pcaqs_airflow.core.randomness import stream
+from pcaqs_airflow.engines import Engine
+from pcaqs_airflow.errors import SettingsError
+from pcaqs_airflow.gate.reference import Reference, summarise
+from pcaqs_airflow.io.driver_errors import TransientError
+from pcaqs_airflow.io.extract import write_extract
+from pcaqs_airflow.io.hashing import hash_rows
+from pcaqs_airflow.io.snapshot import SnapshotTable
+from pcaqs_airflow.io.table import Chunk, row_count
+from pcaqs_airflow.pipeline.pushdown.counts import count_exactly
+from pcaqs_airflow.pipeline.pushdown.estimate import Estimator
+from pcaqs_airflow.pipeline.pushdown.first_phase import FirstPhase, deciding_options
+from pcaqs_airflow.pipeline.pushdown.plan import Plan
+from pcaqs_airflow.pipeline.reference import bins_for
+from pcaqs_airflow.sampling.full_read import Observers, read_table
+from pcaqs_airflow.sampling.pilot import PILOT, pilot_seen, pilot_size
+from pcaqs_airflow.sampling.profile import profile_table
+from pcaqs_airflow.storage import Location
+
+
+class TableChangedError(TransientError):
+    """A database without snapshots gave other rows to the last scan than to the first."""
+
+
+def fetch_candidates(
+    plan: Plan, settings: Settings, folder: Location, engine: Engine, earlier: FirstPhase | None
+) -> tuple[SnapshotTable, FirstPhase]:
+    """The second and third scans. `earlier` is the published run's, if a hash drew it."""
+    rows, mark = plan.queries.rows, plan.watermark.to_json() if plan.watermark else None
+    with plan.queries.drawing():
+        batches, version = rows.batches(plan.condition), f"{rows.version}, with pushdown"
+        fetched = write_extract(batches, rows.schema, folder, engine, version, watermark=mark)
+    candidates, pilot, uniform = _divide(fetched, plan, settings.seed, engine)
+
+    profile = profile_table(pilot if plan.pilot_rate else uniform, settings, engine)
+    encoding, bins = profile.encoding, bins_for(profile, settings)
+    exact = count_exactly(plan, fetched.schema, encoding, bins)
+    if exact.joint.sum() != plan.rows:
+        raise TableChangedError(
+            f"The table had {plan.rows:,} rows and then {exact.joint.sum():,}, and this database "
+            "cannot hold one snapshot for several queries. Give a where that leaves out the rows "
+            "being written, or set pushdown=False."
+        )
+    estimator = Estimator(
+        encoding, bins, exact, plan.classes, plan.rates, settings.entity_columns, settings.seed
+    )
+    if plan.pilot_rate:
+        estimator = estimator.calibrated(pilot, plan.pilot_rate, engine)
+    # A followed sample may itself be biased. The gate then refuses it, with a report.
+    largest = 1 if plan.largest_entities is None else int(plan.largest_entities.max())
+    kept, (summary, *replicates) = estimator.estimate(
+        candidates, None if settings.follow else largest, engine
+    )
+
+    size = pilot_size(max(len(encoding.numbers), len(fetched.schema)))
+    reader = replace(profile, rows=row_count(uniform), pilot_rate=min(size / row_count(uniform), 1))
+    seen = pilot_seen(
+        read_table(uniform, encoding, engine, {PILOT: reader.pilot_reader(settings)})[1]
+    )
+    reference = Reference(
+        fetched.snapshot.serialized_schema,
+        plan.rows,
+        encoding,
+        seen.for_gate(settings),
+        bins,
+        summary,
+        row_count(candidates),
+        replicates,
+    )
+    table = _narrowed(candidates, kept)
+    phase = FirstPhase(
+        reference,
+        row_count(fetched) + exact.sent + len(plan.classes.counts),
+        deciding_options(settings),
+        entities=plan.entities,
+        largest_entities=plan.largest_entities,
+    )
+    if not (plan.hashed or settings.incremental):
+        return table, replace(phase, classes=plan.classes, pilot_classes=seen.classes)
+    if earlier:
+        return table, replace(phase, share=earlier.share, hash_rate=earlier.hash_rate)
+    share = _count_units(table, settings, engine) / (plan.entities or plan.rows)
+    return table, replace(phase, share=share, hash_rate=plan.rates.item() if plan.hashed else None)
+
+
+def _divide(fetched: SnapshotTable, plan: Plan, seed: int, engine: Engine) -> list[SnapshotTable]:
+    """The candidates, the independent pilot, and as many rows as can have one chance for all."""
+    classes, rates, fetch_rates, pilot_rate = (
+        plan.classes,
+        plan.rates,
+        plan.fetch_rates,
+        plan.pilot_rate,
+    )
+
+    def masks(chunk: Chunk) -> NDArray[np.bool_]:
+        index = classes.index(chunk.data)
+        draws = stream(seed, "first phase", chunk.index).random((3, len(index)))
+        in_pilot = draws[0] < pilot_rate / fetch_rates[index]
+        is_candidate = ~in_pilot | (draws[1] < rates[index])
+        return np.array([is_candidate, in_pilot, draws[2] < fetch_rates.min() / fetch_rates[index]])
+
+    shards = fetched.shards(classes.columns or fetched.schema.names[:1])
+    found = np.hstack([np.empty((3, 0), np.bool_), *engine.map(masks, shards, "Dividing")])
+    return [_narrowed(fetched, mask) for mask in found]
+
+
+def _count_units(table: SnapshotTable, settings: Settings, engine: Engine) -> int:
+    if not (names := settings.entity_columns):
+        return row_count(table)
+    distinct = engine.map(
+        lambda chunk: np.unique(hash_rows(chunk.data, names, 0)), table.shards(names), "Counting"
+    )
+    return len(np.unique(np.concatenate(list(distinct))))
+
+
+def _narrowed(table: SnapshotTable, keep: NDArray[np.bool_]) -> SnapshotTable:
+    """The table with a mask on its pieces that are not carried. No row is copied."""
+    pieces, start = [], 0
+    for piece in table.pieces:
+        groups = []
+        for group in () if piece.carried else piece.groups:
+            groups.append(group.narrowed(keep[start : start + group.rows]))
+            start += group.rows
+        pieces.append(
+            piece if piece.carried else replace(piece, groups=[g for g in groups if g.rows])
+        )
+    return replace(table, snapshot=replace(table.snapshot, files=pieces))
+
+
+def add_new_rows(
+    table: SnapshotTable, earlier: FirstPhase, settings: Settings, engine: Engine
+) -> tuple[SnapshotTable, FirstPhase]:
+    """All rows past the watermark were fetched. Summarise them, and keep the candidates' share."""
+    old, new = earlier.reference, table.subset(p.id for p in table.pieces if not p.carried)
+    if len(new.pieces) == len(table.pieces) or not table.schema.equals(old.schema):
+        raise SettingsError(
+            "The table's columns have changed since the database drew the published sample's "
+            "candidates. Run once with full_refresh=True, which draws a new sample."
+        )
+    count, share = row_count(new), earlier.share or 1
+    if not count:
+        return table, replace(earlier, fetched=0)
+    # One lasting offset keeps the number of candidates within one of their share.
+    offset = stream(settings.seed, "first phase offset").random()
+    before, after = (math.floor(share * rows + offset) for rows in (old.rows, old.rows + count))
+    rng = stream(settings.seed, "new candidates", old.rows)
+    keep = np.zeros(count, np.bool_)
+    keep[rng.choice(count, after - before, replace=False)] = True
+
+    observers: Observers = {
+        "summary": lambda _, rows: summarise(rows, old.bins),
+        PILOT: partial(_some_rows, settings.seed, old.rows, len(old.pilot.features) / old.rows),
+    }
+    seen = read_table(new, old.encoding, engine, observers)[1]
+    pilot = Features.concatenate([old.pilot.features, *seen[PILOT]])
+    most = min(pilot_size(max(len(old.encoding.numbers), len(table.schema))), len(pilot))
+    reference = replace(
+        old,
+        rows=old.rows + count,
+        pilot=Pilot(pilot.take(np.sort(rng.choice(len(pilot), most, replace=False)))),
+        summary=old.summary + seen["summary"],
+        replicates=[replicate + seen["summary"] for replicate in old.replicates],
+    )
+    return _narrowed(table, keep), replace(earlier, reference=reference, fetched=count)
+
+
+def _some_rows(seed: int, run: int, rate: float, chunk: Chunk, rows: Features) -> list[Features]:
+    draws = stream(seed, "new pilot", run, chunk.index).random(len(rows))
+    return [rows.take(np.flatnonzero(draws < rate))]
