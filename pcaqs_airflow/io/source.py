@@ -10,6 +10,8 @@ from pcaqs_airflow.storage import Location
 
 
 class Source(Protocol):
+    """A table that a job can read."""
+
     def covers(self, place: object) -> bool:
         """Whether writing to `place`, a sink's `place` or a folder, would touch this source."""
 

@@ -268,3 +268,29 @@ def test_iceberg_on_s3_is_opened_again_without_storing_keys(bench, tmp_path, s3,
         assert later_rows(table, given).equals(data.take([0, 2]))
     with pytest.raises(SettingsError, match="Give source to this task too"):
         later_rows(table)
+
+
+def test_a_tables_shortened_statistics_skip_no_matching_row(bench, tmp_path, iceberg):
+    uri, catalog = iceberg
+    times = [datetime(2030, 1, 1, 0, 0, 0, 500), datetime(2030, 1, 2, 0, 0, 0, 999)]
+    data = pa.table(
+        {
+            "n": pa.array([1, -2], pa.int32()),
+            "local time": times,
+            "instant": [time.replace(tzinfo=UTC) for time in times],
+            "word": ["é" * 80 + "b", "it's"],
+        }
+    )
+    table = catalog.create_table("db.t", data.schema)
+    for row in range(2):
+        table.append(data.slice(row, 1))
+        write_deltalake(tmp_path / "delta", data.slice(row, 1), mode="append")
+    for where, expected in {
+        "\"local time\" > '2030-01-02 00:00:00.0002'": [-2],
+        "instant = TIMESTAMPTZ '2030-01-01 01:00:00.0005+01'": [1],
+        f"word > '{'é' * 80}a'": [1],
+        "word IN ('it''s', 'x') AND n < -1": [-2],
+        "n < 5000000000": [1, -2],
+    }.items():
+        for source in (f"delta://{tmp_path}/delta", uri("t")):
+            assert bench.read(source, where=where)["n"].to_pylist() == expected, (source, where)

@@ -93,14 +93,13 @@ class DeltaSource:
 
     def _path(self, uri: str) -> str:
         """A path in the log is a URI. It is absolute in a shallow clone, and else relative."""
-        location, (scheme, is_absolute, rest) = self.folder.location, unquote(uri).partition(":/")
-        if not is_absolute:
-            return scheme if scheme.startswith("/") else (location / scheme).path
-        return (
-            f"/{rest.lstrip('/')}"
-            if location.is_local
-            else location.fs._strip_protocol(f"{location.scheme}:/{rest}")
-        )
+        location, path = self.folder.location, unquote(uri)
+        _, has_scheme, rest = path.partition(":/")
+        if not has_scheme:
+            return path if path.startswith("/") else (location / path).path
+        if location.is_local:
+            return f"/{rest.lstrip('/')}"
+        return str(location.fs._strip_protocol(f"{location.scheme}:/{rest}"))
 
     def _files(self, table: DeltaTable, bounds: list[Bound]) -> Iterator[DataFile]:
         """The files whose partition values and statistics may meet `bounds`, the oldest first."""
@@ -117,11 +116,8 @@ class DeltaSource:
             if path.rpartition("/")[2] in names:
                 values = action["partition"].items() if "partition" in action else []
                 partition = {name: partition_text(value) for name, value in values}
-                deletes = (
-                    digest(vector.as_py())
-                    if vector and vector.is_valid and vector["cardinality"].as_py()
-                    else ""
-                )
+                has_deletes = vector and vector.is_valid and vector["cardinality"].as_py()
+                deletes = digest(vector.as_py()) if has_deletes else ""
                 yield DataFile(path, action["size_bytes"].as_py(), "", partition, deletes=deletes)
 
     def _deletions(self, table: DeltaTable) -> dict[str, NDArray[np.integer]]:
@@ -129,12 +125,10 @@ class DeltaSource:
         found: dict[str, NDArray[np.integer]] = {}
         with self.folder.errors_as(SourceError, "read"):
             for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
-                for uri, kept in zip(
-                    batch["filepath"].to_pylist(), batch["selection_vector"], strict=True
-                ):
-                    found[self._path(uri.removeprefix(table.table_uri).lstrip("/"))] = (
-                        np.flatnonzero(~kept.values.to_numpy(zero_copy_only=False))
-                    )
+                for uri, kept in zip(batch["filepath"], batch["selection_vector"], strict=True):
+                    # delta-rs has resolved any link in the table's path.
+                    path = self._path(uri.as_py().removeprefix(table.table_uri).lstrip("/"))
+                    found[path] = np.flatnonzero(~kept.values.to_numpy(zero_copy_only=False))
         return found
 
 

@@ -36,12 +36,10 @@ def split_by_format(files: Files, named: object, where: FileSet) -> tuple[str, F
     notes = {p for p in files if _NOTE.search(names[p]) and formats[p] not in FORMAT_NAMES}
     # Hive, Athena and Redshift write data files that have a number and no suffix.
     unsure = {p for p in files if not suffixes[p] and not re.search(r"\d", names[p])}
-    sure = [p for p in files if p not in notes and p not in unsure]
-    sure = (
-        sure
-        if any(formats[p] or suffixes[p] in ("", *_PROBABLY_CSV) for p in sure)
-        else list(files)
-    )
+    doubtful = notes | unsure
+    sure = [p for p in files if p not in doubtful]
+    if not any(formats[p] or suffixes[p] in ("", *_PROBABLY_CSV) for p in sure):
+        sure, doubtful = list(files), set()
     examples = {form: path for path in sure if (form := formats[path])}
     if len(examples) > 1 and not named:
         raise SourceError(
@@ -60,7 +58,7 @@ def split_by_format(files: Files, named: object, where: FileSet) -> tuple[str, F
             return True
         if chosen in examples and suffixes[path]:
             return False
-        if path in sure:
+        if path not in doubtful:
             return True
         if chosen in FORMAT_NAMES:
             return format_by_content(where.base.at(path)) == chosen

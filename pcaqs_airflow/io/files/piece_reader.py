@@ -98,9 +98,7 @@ class PieceReader:
     def _wanted(self, stored: pa.Schema) -> dict[str, pa.DataType]:
         """The file's own name of each column to read, and the type that it will get."""
         types = {field.name: field.type for field in self.schema}
-        names = (
-            self.mapping.names(stored) if self.mapping else {name: name for name in stored.names}
-        )
+        names = self.mapping.names(stored) if self.mapping else {n: n for n in stored.names}
         return {own: types[name] for own, name in names.items() if name in types}
 
     def _conformed(self, batch: pa.RecordBatch, piece: Piece, first_row: int) -> pa.Table:
