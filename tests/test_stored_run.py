@@ -8,6 +8,7 @@ import pytest
 from pcaqs_airflow.config import STAGES, OutputConfig, Settings
 from pcaqs_airflow.errors import ArtifactError
 from pcaqs_airflow.pipeline import Job, run_job, run_stage
+from pcaqs_airflow.runs.folder import FORMAT_VERSION
 from pcaqs_airflow.runs.history import list_runs
 from pcaqs_airflow.runs.prune import prune
 from pcaqs_airflow.runs.publications import last_publication
@@ -17,7 +18,7 @@ from tests.faults.targets import S3Connections
 from tests.fixtures.stored_run import BUCKET, FOLDER, OPTIONS, RUN, restore
 
 
-@pytest.fixture(params=[1], ids="format {}".format)
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="format {}".format)
 def connections(request, s3_endpoint):
     connections = S3Connections(s3_endpoint)
     fs = connections.filesystem()
@@ -43,12 +44,24 @@ def test_history_lists_it_and_its_files_are_intact(connections):
             run.folder.store(stage).verified(stored)
 
 
+@pytest.mark.parametrize("connections", range(1, FORMAT_VERSION), indirect=True)
 def test_an_older_run_cannot_be_continued(connections):
     """As when the package is upgraded between two tasks."""
     job = Job.open({"workdir": OPTIONS["workdir"]}, RUN, connections, after="assign_strata")
     with pytest.raises(ArtifactError, match=r"cannot continue it\. Clear the fit_pca task"):
         run_stage(job, "sample")
     assert list_runs(job.run.workdir)[0].status == "published"
+
+
+@pytest.mark.parametrize("connections", [FORMAT_VERSION], indirect=True)
+@pytest.mark.parametrize("first", STAGES[1:])
+def test_later_stages_run_on_the_present_format(connections, first):
+    for place in range(STAGES.index(first), len(STAGES)):
+        job = Job.open({"workdir": OPTIONS["workdir"]}, RUN, connections, after=STAGES[place - 1])
+        result = run_stage(job, STAGES[place])
+    sample = rows_at("destination", connections)
+    assert result["published"] and len(sample) == 50
+    assert sample.equals(rows_at("source", connections).take(sample["id"]))
 
 
 def test_it_is_the_next_runs_baseline_and_can_be_restored(connections):
@@ -68,7 +81,7 @@ def test_a_dated_destination_continues_its_job_which_is_then_pruned(connections)
     changes = {"destination": f"s3://lake@{BUCKET}/next.parquet", "as_of": "2030-01-02"}
     job = Job.standalone(Settings.parse({**OPTIONS, **changes}), connections)
     stored = list_runs(job.run.workdir)[0]
-    if stored.manifests["fit_pca"].format_version == 1:  # Later formats know a named job.
+    if stored.manifests["fit_pca"].format_version == 1:  # A DAG's job of format 2 is not joined.
         assert job.run.job == stored.job
     run_job(job := Job.of(job.settings, "job/next", connections))
     assert [run.id for run in job.published_runs()] == ["next", "stored"]

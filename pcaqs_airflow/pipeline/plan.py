@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from functools import partial
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,7 @@ from pcaqs_airflow.core.randomness import uniforms
 from pcaqs_airflow.engines import Engine, Progress, ThreadEngine
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.io.encoding import Encoding
-from pcaqs_airflow.io.registry import destination_name, open_source
+from pcaqs_airflow.io.registry import destination_name, is_database, open_source
 from pcaqs_airflow.io.snapshot import SnapshotTable
 from pcaqs_airflow.io.source import Source
 from pcaqs_airflow.io.table import Chunk, row_count, take_rows
@@ -32,6 +33,10 @@ from pcaqs_airflow.sampling.pilot import fitting_rows, pilot_draws, pilot_hashes
 from pcaqs_airflow.sampling.profile import count_classes
 from pcaqs_airflow.sampling.roles import check_roles, choose_encoding
 from pcaqs_airflow.storage import Connections, Location
+
+if TYPE_CHECKING:
+    from pcaqs_airflow.io.files.reader import FileSource
+    from pcaqs_airflow.io.sql.source import DatabaseSource
 
 _MOST_SHARDS_READ = 64
 _FEWEST_ROWS = 100
@@ -96,7 +101,10 @@ def plan_job(
         check_source_is_spared(job, opened)
         check_may_replace(job, job.sink.existing_output())
         base = find_base(job)
-    look = _look_at_files(opened, settings, engine, base)
+    if is_database(settings.require("source")):
+        look = _look_at_database(cast("DatabaseSource", opened), settings, base)
+    else:
+        look = _look_at_files(opened, settings, engine, base)
 
     pilot, total = look.pilot, int(look.classes.counts.sum())
     if not total:
@@ -125,6 +133,26 @@ def plan_job(
     )
 
 
+def _look_at_database(source: DatabaseSource, settings: Settings, base: Base | None) -> _Look:
+    from pcaqs_airflow.pipeline.pushdown.preview import preview  # Imports SQLGlot.
+
+    seen = preview(source, settings)
+    check_schema(seen.pilot.schema, settings)
+    classes = Classes.single(seen.source_rows)
+    if settings.stratify_by and len(seen.pilot) == seen.source_rows:
+        classes = Classes.count(seen.pilot, settings.stratify_by)
+    moved = seen.rows_fetched, seen.bytes_fetched
+    notes = [
+        f"The whole table leaves the database, because {seen.no_pushdown}."
+        if seen.no_pushdown
+        else "The database scans its table three times, and hands over only candidates."
+    ]
+    notes += ["The figures are those of a first run."] if base else []
+    notes += ["The followed rows are fetched too."] if settings.follow else []
+    reads = Reads(*moved, *moved, seen.statements)
+    return _Look(classes, seen.pilot, reads, notes, seen.is_random)
+
+
 def _look_at_files(source: Source, settings: Settings, engine: Engine, base: Base | None) -> _Look:
     """Only text files need the temporary folder, since they must be parsed to be counted."""
     with TemporaryDirectory(prefix="pcaqs-") as folder:
@@ -136,7 +164,8 @@ def _look_at_files(source: Source, settings: Settings, engine: Engine, base: Bas
     rows, size = row_count(read), sum(piece.size for piece in read.pieces)
     reads = Reads(rows, size, 0, 0)
     if table.snapshot.extracted:
-        text = sum(info["size"] for info in source.files.files().values())  # type: ignore[attr-defined]
+        files = cast("FileSource", source).files.files()
+        text = sum(info["size"] for info in files.values())
         reads = Reads(rows, round(text * rows / max(row_count(table), 1)), rows, size)
     spread = f"The pilot is from {_MOST_SHARDS_READ} places in the table, and may miss parts of it."
     return _Look(classes, pilot, reads, [spread] * is_spread)
@@ -162,6 +191,10 @@ def _pilot_part(settings: Settings, rate: float, chunk: Chunk) -> pa.Table:
 def _expected_rows(look: _Look, settings: Settings) -> int | None:
     if not (settings.rate or settings.rows or settings.class_rates):
         return None
+    if settings.stratify_by and not look.classes.columns:  # A database's classes were not counted.
+        if settings.class_rates:
+            return None
+        settings = replace(settings, stratify_by=(), min_per_class=None)
     if settings.rows and settings.group_by:  # The size then counts entities.
         entities = len(np.unique(pilot_hashes(look.pilot, settings.group_by, 0)))
         return min(

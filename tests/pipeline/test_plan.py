@@ -2,6 +2,7 @@
 
 import json
 
+import duckdb
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +11,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 
 import pcaqs_airflow
 from pcaqs_airflow.cli import main
+from pcaqs_airflow.cli.text import describe_plan
 from pcaqs_airflow.config import Settings
 from pcaqs_airflow.errors import DestinationError
 from pcaqs_airflow.pipeline.plan import plan_job
@@ -103,3 +105,18 @@ def test_it_says_what_a_refresh_reads_and_replaces(tmp_path):
     sales(10).to_parquet("theirs.parquet")
     with pytest.raises(DestinationError, match="did not write"):
         plan_of("in", "theirs.parquet", rate=0.1)
+
+
+@pytest.mark.parametrize("pushdown", [False, True])
+def test_it_shows_a_databases_sql_and_the_rows_that_would_leave(tmp_path, monkeypatch, pushdown):
+    monkeypatch.setattr("pcaqs_airflow.pipeline.pushdown.preview._PILOT_ROWS", 1000)
+    with duckdb.connect("in.db") as connection:
+        connection.register("frame", sales(20_000)).execute("CREATE TABLE t AS FROM frame")
+    options = {"where": "shop <> :shop", "params": {"shop": "private"}, "pushdown": pushdown}
+    options |= {"rows": 100, "stratify_by": "shop"}
+    plan = plan_of("duckdb://in.db?table=t", **options)
+    assert [path.name for path in tmp_path.iterdir()] == ["in.db"]
+    assert (plan.source_rows, plan.rows) == (20_000, 100) and plan.estimates
+    assert ":shop" in describe_plan(plan) and "private" not in describe_plan(plan)
+    run = pcaqs_airflow.run("duckdb://in.db?table=t", "out.parquet", **options)
+    assert plan.reads.rows_copied == pytest.approx(run["rows_fetched"], rel=0.5)
