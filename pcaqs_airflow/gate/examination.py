@@ -87,7 +87,8 @@ def examine(
     view = reduce(add, views.values())
     # Weights that average 1 or less cannot count source rows, so another tool meant them as ratios.
     counts_rows = bool(weights and (design or view.summary.weight > rows * (1 + 1e-6)))
-    whole = _measured(empty, view, design, reference.rows if counts_rows else None)
+    whole = _measured(empty, view, design, reference.rows if weights else None)
+    whole = replace(whole, factor=1.0 if counts_rows else reference.rows / view.summary.weight)
     if not splits:
         return whole
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pcaqs_airflow import __version__
 from pcaqs_airflow.config import GateConfig, RunConfig, SamplingConfig
@@ -74,9 +75,9 @@ class Gate:
         """
         config, examination = self.config, self._examine(reference, sample, design)
         limits = dict(self.limits)
-        if examination.weight_column:
+        if examination.weight_column and examination.factor == 1:
             limits.setdefault("weights")
-        shared = {"reference_uri": reference_uri, "weight_column": self.sampling.weight_column}
+        shared: dict[str, Any] = {"reference_uri": reference_uri, "weight_column": self.sampling.weight_column}
         suite = size_expectations(config, design, **shared)
         suite += [metric_expectation(config, name, limits[name], **shared) for name in limits]
         own = [*measured, *((each, each.measure(examination)) for each in suite)]

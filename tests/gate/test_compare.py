@@ -139,6 +139,8 @@ def test_a_weighted_sample_is_judged_with_its_weights():
     assert compare(SOURCE, sample, weight_column="w").passed
     assert compare(SOURCE, sample.assign(w=sample.w / 1e6), weight_column="w").passed
     assert not compare(SOURCE, sample).passed
+    ratios = sample.assign(w=sample.w / 1e6)
+    assert not compare(SOURCE, ratios, weight_column="w", metrics=["weights"]).passed
 
 
 @pytest.mark.parametrize(
