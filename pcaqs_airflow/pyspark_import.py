@@ -22,8 +22,3 @@ def importing_pyspark() -> Iterator[None]:
     finally:
         if not had_file:
             del main["__file__"]
-
-
-def tame_pyspark_import() -> None:
-    vars(sys.modules["__main__"]).setdefault("__file__", None)
-    warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas", FutureWarning)

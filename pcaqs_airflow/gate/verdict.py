@@ -77,7 +77,10 @@ class Gate:
         limits = dict(self.limits)
         if examination.weight_column and examination.factor == 1:
             limits.setdefault("weights")
-        shared: dict[str, Any] = {"reference_uri": reference_uri, "weight_column": self.sampling.weight_column}
+        shared: dict[str, Any] = {
+            "reference_uri": reference_uri,
+            "weight_column": self.sampling.weight_column,
+        }
         suite = size_expectations(config, design, **shared)
         suite += [metric_expectation(config, name, limits[name], **shared) for name in limits]
         own = [*measured, *((each, each.measure(examination)) for each in suite)]
