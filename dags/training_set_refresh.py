@@ -1,7 +1,8 @@
-"""Every night, refresh a training set. Each one that is published triggers training.
+"""Every week, add the new flights to a training set. Each publication triggers training.
 
-A source that is half loaded or has lost a column is refused: the last good set stays, and nothing
-is trained. The settings are in `include/training_set.yaml`, which `pcaqs run --config` reads too.
+The model predicts, at departure, whether a flight will arrive late. A source that has lost rows
+or changed its units is refused: the last good set stays, and nothing is trained. The settings
+are in `include/training_set.yaml`, which `pcaqs run --config` reads too.
 """
 
 import os
@@ -10,53 +11,59 @@ from pathlib import Path
 from airflow.sdk import DAG, Asset, task
 
 from pcaqs_airflow import DownsampleTaskGroup
+from pcaqs_airflow.demo import write_flights
 
 HOME = Path(os.environ.get("AIRFLOW_HOME", "~/airflow"), "pcaqs-examples/training").expanduser()
-PAYMENTS, TRAINING_SET = HOME / "payments", HOME / "training_set.parquet"
-FEATURES = ["amount", "velocity", "distance", "account_age"]
+FLIGHTS, TRAINING_SET = HOME / "flights", HOME / "training_set.parquet"
+FEATURES = ["dep_delay", "hour", "distance", "carrier", "origin"]
 
 
 @task
-def make_up_payments() -> None:
+def load_next_week() -> None:
+    """Stand in for your loader. The first run loads ten weeks of 2013, and later runs one more."""
     import pandas as pd
-    from sklearn.datasets import make_classification
 
-    if not PAYMENTS.exists():
-        values, fraud = make_classification(20_000, len(FEATURES), weights=[0.98], random_state=0)
-        payments = pd.DataFrame(values, columns=FEATURES).assign(fraud=fraud)
-        PAYMENTS.mkdir(parents=True)
-        payments.reset_index(names="payment_id").to_parquet(PAYMENTS / "first.parquet")
+    flights = pd.read_parquet(write_flights(HOME / "2013.parquet")).dropna(subset="arr_delay")
+    week = (pd.to_datetime(flights[["year", "month", "day"]]).dt.dayofyear - 1) // 7
+    table = flights[FEATURES].assign(flight_id=flights.index, late=flights.arr_delay > 15)
+    loaded = [int(file.stem.removeprefix("week-")) for file in FLIGHTS.glob("week-*.parquet")]
+    FLIGHTS.mkdir(exist_ok=True)
+    for number in [min(max(loaded) + 1, 51)] if loaded else range(10):
+        table[week == number].to_parquet(FLIGHTS / f"week-{number:02}.parquet", index=False)
 
 
 @task
-def train() -> dict[str, float]:
+def train(triggering_asset_events=None) -> dict[str, object]:
     import pandas as pd
-    from sklearn.linear_model import LogisticRegression
+    from sklearn.ensemble import HistGradientBoostingClassifier
+    from sklearn.metrics import roc_auc_score
 
-    rows = pd.read_parquet(TRAINING_SET)
-    # Fraud is over-sampled. The weights undo that, and as a feature they would give it away.
-    model = LogisticRegression().fit(rows[FEATURES], rows.fraud, sample_weight=rows.sample_weight)
-    risk = model.predict_proba(rows[FEATURES])[:, 1]
-    return {
-        "rows": len(rows),
-        "mean_risk": float(risk @ rows.sample_weight / rows.sample_weight.sum()),
-    }
+    # The event names this very sample. The destination may already hold a later one.
+    events = [event for listed in (triggering_asset_events or {}).values() for event in listed]
+    newest = max(events, key=lambda event: event.extra["as_of"], default=None)
+    sample = newest.extra["sample_uri"] if newest else str(TRAINING_SET)
+
+    rows = pd.read_parquet(sample).astype({"carrier": "category", "origin": "category"})
+    training, test = rows[rows.split == "train"], rows[rows.split == "test"]
+    model = HistGradientBoostingClassifier(max_depth=3, random_state=0)
+    risk = model.fit(training[FEATURES], training.late).predict_proba(test[FEATURES])[:, 1]
+    return {"sample": sample, "rows": len(training), "auc": float(roc_auc_score(test.late, risk))}
 
 
-with DAG("training_set_refresh", schedule="0 4 * * *", doc_md=__doc__, tags={"pcaqs"}):
-    payments = DownsampleTaskGroup(
-        group_id="payments",
-        config=Path(__file__).parents[1] / "include/training_set.yaml",
-        source=PAYMENTS,
+with DAG("training_set_refresh", schedule="0 4 * * 1", doc_md=__doc__, tags={"pcaqs"}):
+    flights = DownsampleTaskGroup(
+        group_id="flights",
+        config="../include/training_set.yaml",
+        source=FLIGHTS,
         destination=TRAINING_SET,
         workdir=HOME / "_pcaqs",
-        asset=Asset("fraud_training_set"),
+        asset=Asset("delay_training_set"),
     )
-    make_up_payments() >> payments
-    payments.then_prune(keep=7)
+    load_next_week() >> flights
+    flights.then_prune(keep=7)
 
 # A paused DAG misses asset events, so this one starts unpaused. Only a publication runs it.
 with DAG(
-    "train_fraud_model", schedule=payments.asset, is_paused_upon_creation=False, tags={"pcaqs"}
+    "train_delay_model", schedule=flights.asset, is_paused_upon_creation=False, tags={"pcaqs"}
 ):
     train()

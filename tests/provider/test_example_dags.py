@@ -34,17 +34,50 @@ def test_the_warehouse_samples_the_month_of_the_run(airflow, logical_date):
     assert [event["name"] for event in run.events] == ["warehouse_downsampling.flights"]
 
 
-def test_training_recovers_the_true_share_of_fraud_and_shares_its_settings(airflow, tmp_path):
+def test_the_training_set_trains_a_good_model_and_shares_its_settings(airflow, tmp_path):
     run_example(airflow, "training_set_refresh")
-    model = run_example(airflow, "training_set_refresh", "train_fraud_model").xcoms["train"]
+    model = run_example(airflow, "training_set_refresh", "train_delay_model").xcoms["train"]
 
     home = airflow.home / "pcaqs-examples/training"
-    source, sample = pq.read_table(home / "payments"), pq.read_table(home / "training_set.parquet")
-    assert sample["fraud"].to_numpy().mean() > 0.25
-    assert model["mean_risk"] == pytest.approx(source["fraud"].to_numpy().mean(), rel=0.02)
+    sample = pq.read_table(home / "training_set.parquet")
+    assert model["rows"] == pytest.approx(0.08 * len(pq.read_table(home / "flights")), rel=0.02)
+    assert model["auc"] > 0.8
     settings = pcaqs_airflow.load_settings(ROOT / "include/training_set.yaml")
-    pcaqs_airflow.run(source=home / "payments", destination=tmp_path / "same.parquet", **settings)
+    pcaqs_airflow.run(source=home / "flights", destination=tmp_path / "same.parquet", **settings)
     assert pq.read_table(tmp_path / "same.parquet").equals(sample)
+
+
+def test_a_trigger_redraws_the_incremental_sample_once(airflow):
+    def refresh(day, **run_conf):
+        date = datetime(2024, 4, day, 5, tzinfo=UTC)
+        run = run_example(airflow, "growing_table", logical_date=date, run_conf=run_conf)
+        assert run.params == ["full_refresh", "accept_drift"]
+        rows = pq.read_table(airflow.home / "pcaqs-examples/growing/all_days/date=2024-04-08")
+        return {(row["carrier"], row["flight"]) for row in rows.to_pylist()}
+
+    first, redrawn, kept = refresh(8), refresh(9, full_refresh=True), refresh(10)
+    assert len(first & redrawn) < 0.6 * len(first)
+    assert kept == redrawn
+
+
+def test_the_tpch_samples_join_and_hold_every_row_of_their_customers(airflow):
+    run_example(airflow, "joined_samples")
+
+    def count(customers, others):
+        home = airflow.home / "pcaqs-examples/tpch"
+        return duckdb.sql(f"""
+            SELECT count(DISTINCT o_orderkey), count(l_orderkey)
+            FROM '{home}/{customers}/customer.parquet'
+            JOIN '{home}/{others}/orders.parquet' ON o_custkey = c_custkey
+            JOIN '{home}/{others}/lineitem.parquet' ON l_orderkey = o_orderkey
+        """).fetchall()[0]
+
+    samples = airflow.home / "pcaqs-examples/tpch/samples"
+    sizes = [
+        len(pq.read_table(samples / f"{t}.parquet")) for t in ("customer", "orders", "lineitem")
+    ]
+    assert sizes[0] == 375
+    assert count("samples", "samples") == count("samples", "tables") == tuple(sizes[1:])
 
 
 def test_the_demo_prints_the_verdict_and_fails_when_its_run_does(tmp_path):

@@ -4,13 +4,13 @@ import json
 import shutil
 import subprocess
 import time
+from collections import Counter
 from datetime import UTC, datetime, timedelta
 from importlib.metadata import version
 from types import SimpleNamespace
 from urllib.parse import parse_qs, quote, urlencode, urlsplit
 
 import duckdb
-import numpy as np
 import pandas as pd
 import psutil
 import pyarrow.parquet as pq
@@ -26,7 +26,8 @@ from tests.samples import mixed_table
 
 pytestmark = pytest.mark.scheduler
 
-REFRESH, TRAIN = "training_set_refresh", "train_fraud_model"
+REFRESH, TRAIN = "training_set_refresh", "train_delay_model"
+GROWING, LAST_DAY = "growing_table", datetime(2024, 3, 7, 3, tzinfo=UTC)
 S3_SECRET = "dummy-s3-secret"
 IS_RECENT = Version(version("apache-airflow")) >= Version("3.4")  # It has loops.
 
@@ -38,29 +39,24 @@ def airflow(tmp_path_factory, s3_endpoint):
     lake["extra"] = {"endpoint_url": s3_endpoint, "region_name": "us-east-1"}
     environment = create_home(home) | {"AIRFLOW_CONN_LAKE": json.dumps(lake)}
     shutil.copy(ROOT / "tests/provider/scheduler_dags.py", home / "dags")
-    # The shipped DAG, begun a day ago, so that exactly one scheduled run is due.
-    begun = f"start_date=datetime.datetime.fromtimestamp({time.time() - 86_400}, datetime.UTC)"
-    shipped = (ROOT / f"dags/{REFRESH}.py").read_text()
-    code = shipped.replace('* * *",', f'* * *", {begun}, catchup=True,')
-    (home / f"dags/{REFRESH}.py").write_text(f"import datetime\n{code}")
+    # The shipped DAGs, with dates between which exactly one scheduled run is due.
+    ship(home, REFRESH, start=datetime.now(UTC) - timedelta(days=7))
+    ship(home, GROWING, start=datetime(2024, 3, 6, tzinfo=UTC), end=LAST_DAY + timedelta(hours=1))
     with deployed(environment) as deployment:
         yield deployment
 
 
-def write_payments(file, first_id, rows):
-    rng = np.random.default_rng(first_id)
-    columns = ["amount", "velocity", "distance", "account_age"]
-    payments = pd.DataFrame(rng.normal(size=(rows, 4)), columns=columns)
-    payments["fraud"] = (payments.amount + rng.normal(size=rows) > 3).astype(int)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    payments.assign(payment_id=range(first_id, first_id + rows)).to_parquet(file)
+def ship(home, name, start, end=None):
+    dates = f"start_date={start!r}, end_date={end!r}, catchup=True, doc_md="
+    code = (ROOT / f"dags/{name}.py").read_text().replace("doc_md=", dates)
+    (home / f"dags/{name}.py").write_text(f"import datetime\n{code}")
 
 
 @pytest.fixture(scope="module")
 def week(airflow):
-    """Plays the shipped DAG, and notes how things stand at the end of each day."""
+    """Plays the shipped DAG, and notes how things stand at the end of each run."""
     home = airflow.home / "pcaqs-examples/training"
-    source, published = home / "payments", home / "training_set.parquet"
+    source, published = home / "flights", home / "training_set.parquet"
 
     def day(number, trainings):
         run = airflow.finished(REFRESH, number)
@@ -73,21 +69,22 @@ def week(airflow):
             events=airflow.call("GET", f"/assets/events?source_dag_id={REFRESH}")["asset_events"],
         )
 
-    write_payments(source / "first.parquet", 0, 20_000)
     airflow.wait_until_parsed(TRAIN)
     airflow.unpause(REFRESH)
     first = day(1, trainings=1)
 
-    write_payments(source / "second.parquet", 20_000, 200)
     airflow.trigger(REFRESH)
     appended = day(2, trainings=2)
 
-    (source / "first.parquet").rename(home / "lost.parquet")
+    lost = sorted(source.iterdir())[1:-1]
+    for file in lost:
+        file.rename(home / file.name)
     airflow.trigger(REFRESH)
     broken = day(3, trainings=2)
 
-    (home / "lost.parquet").rename(source / "first.parquet")
-    long_ago = (datetime.now(UTC) - timedelta(days=9)).date()
+    for file in lost:
+        (home / file.name).rename(file)
+    long_ago = "2024-01-01"  # A Monday.
     period = {"from_date": f"{long_ago}T00:00:00Z", "to_date": f"{long_ago}T23:00:00Z"}
     airflow.call("POST", "/backfills", dag_id=REFRESH, **period)
     backfill = day(4, trainings=2)
@@ -105,7 +102,7 @@ def week(airflow):
     )
 
 
-def report_link(airflow, run, task="payments.validate"):
+def report_link(airflow, run, task="flights.validate"):
     return airflow.call("GET", f"{run}/taskInstances/{task}/links")["extra_links"]["Sample report"]
 
 
@@ -122,13 +119,18 @@ def test_a_first_run_publishes_and_triggers_training(airflow, week):
     assert [event["extra"]["rows"] for event in week.first.events] == [len(week.first.sample)]
     training = airflow.call("GET", airflow.runs(TRAIN)[0])
     assert (training["run_type"], training["state"]) == ("asset_triggered", "success")
+    model = airflow.call(
+        "GET", f"{airflow.runs(TRAIN)[0]}/taskInstances/train/xcomEntries/return_value"
+    )
+    pinned = week.first.events[0]["extra"]["sample_uri"]
+    assert pinned in str(model["value"])
+    assert pq.read_table(pinned).equals(week.first.sample)  # Later runs have left it as it was.
 
 
 def test_an_appended_source_refreshes_in_a_run_with_no_logical_date(week):
     assert (week.appended.logical_date, week.appended.state) == (None, "success")
-    before, after = ({*day.sample["payment_id"].to_pylist()} for day in (week.first, week.appended))
-    assert max(after) >= 20_000
-    assert len(before & after) >= 0.9 * len(before)
+    before, after = ({*day.sample["flight_id"].to_pylist()} for day in (week.first, week.appended))
+    assert before < after
     assert len(week.appended.events) == 2
 
 
@@ -151,9 +153,40 @@ def test_a_rollback_restores_the_first_sample(week):
     assert not week.restored.equals(week.appended.sample)
 
 
+def test_a_growing_table_is_refreshed_incrementally_and_backfilled(airflow):
+    def sample(name):
+        rows = pd.read_parquet(airflow.home / "pcaqs-examples/growing" / name)
+        return {*zip(rows.date.astype(str), rows.carrier, rows.flight, rows.origin, strict=True)}
+
+    def days(name):
+        return Counter(day for day, *_ in sample(name))
+
+    def succeeded(number):
+        run = airflow.finished(GROWING, number)
+        assert airflow.call("GET", run)["state"] == "success", airflow.task_logs(GROWING)[-9000:]
+        return run
+
+    airflow.unpause(GROWING)
+    succeeded(1)
+    first, first_day = sample("all_days"), sample("each_day")
+
+    period = {"from_date": "2024-03-04T00:00:00Z", "to_date": "2024-03-05T23:00:00Z"}
+    airflow.call("POST", "/backfills", dag_id=GROWING, run_backwards=True, **period)
+    assert [airflow.tasks(succeeded(number))["publish"] for number in (2, 3)] == ["skipped"] * 2
+    assert days("each_day") == {f"2024-03-0{day}": 200 for day in (4, 5, 6)}
+    assert sample("all_days") == first
+
+    airflow.trigger(GROWING, logical_date=LAST_DAY.isoformat())
+    succeeded(4)
+    assert first < sample("all_days")
+    assert first_day < sample("each_day")
+    assert days("all_days").keys() == days("each_day").keys() == days("flights").keys()
+    assert days("all_days").total() == pytest.approx(0.2 * days("flights").total(), abs=1)
+
+
 def test_openlineage_gets_inputs_outputs_and_assertions(airflow, week):
     def ends(stage):
-        job = f"{REFRESH}.payments.{stage}"
+        job = f"{REFRESH}.flights.{stage}"
         events = [event for event in airflow.lineage() if event["job"]["name"] == job]
         return [event for event in events if event["eventType"] in ("COMPLETE", "FAIL")]
 
@@ -162,7 +195,7 @@ def test_openlineage_gets_inputs_outputs_and_assertions(airflow, week):
         return {assertion["success"] for assertion in facet["assertions"]}
 
     sampled, published = ends("sample")[0], ends("publish")
-    assert sampled["inputs"][0]["name"] == str(week.home / "payments")
+    assert sampled["inputs"][0]["name"] == str(week.home / "flights")
     assert sampled["outputs"][0]["name"] == published[0]["inputs"][0]["name"]
     (output,) = published[0]["outputs"]
     assert (output["namespace"], output["name"]) == ("file", f"{week.home}/training_set.parquet")
@@ -185,10 +218,10 @@ def test_a_browser_shows_the_graph_and_opens_a_refused_run_s_report(airflow, wee
         page.wait_for_url(f"{airflow.url}/")
 
         run = week.broken.run.replace("dagRuns", "runs")
-        page.goto(f"{airflow.url}{run}/tasks/payments.validate/details")
+        page.goto(f"{airflow.url}{run}/tasks/flights.validate/details")
         with context.expect_page() as opened:
             page.get_by_role("link", name="Sample report").click(modifiers=["ControlOrMeta"])
-        opened.value.get_by_text("under half of the 20,200").first.wait_for()
+        opened.value.get_by_text("Refused").first.wait_for()
         opened.value.screenshot(path=tmp_path / "report.png")
 
         page.bring_to_front()
@@ -287,7 +320,7 @@ def test_an_edited_link_serves_no_other_run_s_report(airflow, week):
     # A link of release 0.2.0 has the folder in its stored fragment.
     link = link.partition("&folder=")[0]
     workdir = str(week.home / "_pcaqs")
-    xcom = f"{week.appended.run}/taskInstances/payments.validate/xcomEntries/_link_ReportLink"
+    xcom = f"{week.appended.run}/taskInstances/flights.validate/xcomEntries/_link_ReportLink"
     for folder, status in zip(folders, (200, 404), strict=True):
         airflow.call(
             "PATCH", xcom, value=f"{link}#{urlencode({'workdir': workdir, 'run': folder})}"

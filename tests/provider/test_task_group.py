@@ -119,10 +119,10 @@ def test_a_biased_sample_is_refused_without_retries_publication_or_event(airflow
     run = airflow.run(f"""
         def spoil_the_sampler(context):
             from unittest.mock import patch
-            from pcaqs_airflow.pipeline import sample
+            from pcaqs_airflow.runs import staging
             from tests.provider.faults import with_the_largest_x
 
-            patch.object(sample, "write_part", with_the_largest_x({options["source"]!r})).start()
+            patch.object(staging, "write_part", with_the_largest_x({options["source"]!r})).start()
 
         def mend_it(context, result):
             from unittest.mock import patch
