@@ -105,7 +105,7 @@ def ratios(
             work, before = f"{folder}/{uuid.uuid4().hex}", count()
             pcaqs_airflow.run(source, f"{work}.parquet", workdir=work, rate=RATE, where=where)
             label, ratio = name + (" with `where`" if where else ""), (count() - before) / size
-            print(f"{folder}, {label}: {ratio:.3f}", file=sys.stderr)
+            print(f"{rows:,} rows in {root}, {label}: {ratio:.3f}", file=sys.stderr)
             yield label, ratio
         store.rm(folder, recursive=True)
 
