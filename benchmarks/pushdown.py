@@ -85,12 +85,12 @@ def query_errors(whole: Path, sample: Path) -> list[float]:
         side = f"(SELECT l_{group} g, count(*) n, {listed} FROM '{{}}' GROUP BY g)"
         errors = ", ".join(f"avg((s.{n} - w.{n}) ** 2 * s.n / w.{n}_var)" for n in numbers)
         joined = f"{side.format(whole)} w JOIN {side.format(sample)} s USING (g)"
-        averages += run_sql(f"SELECT {errors} FROM {joined}").fetchone() or ()
+        averages += run_sql(f"SELECT {errors} FROM {joined}").fetchall()[0]
     for first, second in combinations(_GROUPS, 2):
         side = f"(SELECT l_{first} a, l_{second} b, count(*) n FROM '{{}}' GROUP BY ALL)"
         joined = f"{side.format(whole)} w LEFT JOIN {side.format(sample)} s USING (a, b)"
         error = f"avg((coalesce(s.n, 0) - {RATE} * w.n) ** 2 / ({RATE} * w.n))"
-        counts += run_sql(f"SELECT {error} FROM {joined}").fetchone() or ()
+        counts += run_sql(f"SELECT {error} FROM {joined}").fetchall()[0]
     return [sum(averages) / len(averages), sum(counts) / len(counts)]
 
 
