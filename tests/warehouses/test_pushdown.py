@@ -10,7 +10,7 @@ from pcaqs_airflow.config import Settings
 from pcaqs_airflow.errors import GateRefusedError, SettingsError
 from pcaqs_airflow.io.sql import statements as sql
 from pcaqs_airflow.io.sql.sampling import Queries
-from pcaqs_airflow.pipeline.pushdown import fetch, plan
+from pcaqs_airflow.pipeline.pushdown import fetch, fetch_plan
 from pcaqs_airflow.pipeline.pushdown.preview import preview
 from tests.io.support import source
 from tests.warehouses.engines import on
@@ -30,7 +30,7 @@ def ids(sample):
 @on("duckdb")
 def test_it_is_the_default_for_a_large_table_if_it_halves_the_transfer(run, monkeypatch):
     assert run(rate=0.01, pushdown=None)[0]["rows_fetched"] == 20_000
-    monkeypatch.setattr(plan, "LEAST_ROWS", 10_000)
+    monkeypatch.setattr(fetch_plan, "LEAST_ROWS", 10_000)
     result, sample = run(rate=0.01, pushdown=None, splits={"train": 0.8, "test": 0.2})
     assert result["rows_fetched"] < 2_000 and len(sample) == 200
     assert run(rows=2_000, pushdown=None)[0]["rows_fetched"] == 20_000
@@ -89,7 +89,7 @@ def test_all_scans_see_one_snapshot(run, busy):
 
 @on("clickhouse")
 def test_without_snapshots_a_change_is_noticed(run, busy, monkeypatch):
-    monkeypatch.setattr(plan, "LEAST_ROWS", 10_000)
+    monkeypatch.setattr(fetch_plan, "LEAST_ROWS", 10_000)
     result, _ = run(rate=0.01, pushdown=None)
     assert result["source_rows"] == result["rows_fetched"] == 20_001
     with pytest.raises(fetch.TableChangedError):

@@ -71,15 +71,10 @@ def test_exclude_holds_for_a_column_that_a_join_repeats(bench, engine):
 
 @on(*(name for name in ALL if name != "sqlite"))
 def test_types_are_the_declared_ones(bench, engine):
-    moment = {"clickhouse": "Nullable(DateTime64(6))", "mysql": "DATETIME(6)"}.get(engine.dialect)
     table = engine.sql("CREATE TABLE @t (n BIGINT, price DECIMAL(20, 4), d DATE, seen TIMESTAMP)")
-    engine.execute(
-        table.replace(
-            "Nullable(DateTime)" if engine.dialect == "clickhouse" else "DATETIME", moment
-        )
-        if moment
-        else table
-    )
+    if engine.dialect in ("mysql", "clickhouse"):  # Their timestamps have whole seconds by default.
+        table = table.replace("DATETIME", "DATETIME(6)").replace("DateTime)", "DateTime64(6))")
+    engine.execute(table)
     row = (2**53 + 1, Decimal("1234567890123456.0001"), date(2030, 1, 2))
     seen = datetime(2030, 1, 2, 3, 4, 5, 6)
     engine.insert("t", (*row, seen), (0, None, None, None))

@@ -213,6 +213,13 @@ class Queries:
             present = exp.Between(this=column, low=low, high=high)
         return exp.case().when(present, search(0, len(edges))).else_("0")
 
+    def reaches(self, name: str, edge: Any) -> exp.Expr:
+        """1 for a number that is at or above `edge`, and 0 for any other or a missing one."""
+        kind, holds = self.schema.field(name).type, sql.column(name) >= self.constant(edge)
+        if pa.types.is_floating(kind) or kind in (EXACT_NUMERIC, pa.bool_()):
+            return exp.case().when(self.number_cell(name, [edge]).eq(2), "1").else_("0")
+        return exp.case().when(holds, "1").else_("0")
+
     def text_cell(self, name: str, values: Sequence[str]) -> exp.Expr:
         """0 for null, 2 plus the value's place among `values`, or else 1."""
         code: exp.Expr = exp.Literal.number(1)

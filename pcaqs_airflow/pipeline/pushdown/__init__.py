@@ -1,5 +1,5 @@
 """Pushdown: the database draws candidates and counts the table, so that few rows leave it.
 
-It takes three scans in one snapshot. plan.py counts the table and its classes, fetch.py gets the
-candidates, and counts.py counts the gate's bins. The later stages then sample the candidates.
+It takes three scans in one snapshot. fetch_plan.py counts the table and its classes, fetch.py gets
+the candidates, and counts.py counts the gate's bins. The later stages sample the candidates.
 """

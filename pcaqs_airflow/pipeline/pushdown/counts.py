@@ -22,7 +22,7 @@ from pcaqs_airflow.io.declared import EXACT_NUMERIC
 from pcaqs_airflow.io.encoding import CategoryColumn, Encoding, NumberColumn
 from pcaqs_airflow.io.sql import statements as sql
 from pcaqs_airflow.io.sql.sampling import Queries, is_text, packed
-from pcaqs_airflow.pipeline.pushdown.plan import Plan
+from pcaqs_airflow.pipeline.pushdown.fetch_plan import FetchPlan
 
 Cells = NDArray[np.uint8]
 
@@ -86,7 +86,9 @@ class ExactCounts:
         return [*(h.values[cells[h.column]] for h in self.histograms), joint]
 
 
-def count_exactly(plan: Plan, schema: pa.Schema, encoding: Encoding, bins: Bins) -> ExactCounts:
+def count_exactly(
+    plan: FetchPlan, schema: pa.Schema, encoding: Encoding, bins: Bins
+) -> ExactCounts:
     """Count every column that SQL can bin as the gate does. The others stay estimates."""
     queries = replace(plan.queries, schema=schema)
     binned: list[_Binned] = []
@@ -104,8 +106,7 @@ def count_exactly(plan: Plan, schema: pa.Schema, encoding: Encoding, bins: Bins)
         is_coordinate = each.column in bins.space.numbers
         if is_coordinate and 2 <= value < len(each.cells) and len(paired) < _MOST_JOINT_COLUMNS:
             name = encoding.numbers[each.column].name
-            is_high = queries.number_cell(name, [each.edges[value - 2]]).eq(2)
-            highs.append(exp.case().when(is_high, "1").else_("0"))
+            highs.append(queries.reaches(name, each.edges[value - 2]))
             paired.append(each.column)
             splits.append(int(each.cells[value]) - 1)
     both = packed(highs, [2] * len(highs)) if highs else exp.Literal.number(0)

@@ -25,7 +25,7 @@ from pcaqs_airflow.sampling.full_read import read_table
 
 Array = NDArray[np.float64]
 
-_REPLICATES = 6
+_REPLICATES = 4
 _BLOCK_ROWS = 8192
 
 

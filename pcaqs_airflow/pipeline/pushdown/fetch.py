@@ -23,8 +23,8 @@ from pcaqs_airflow.io.snapshot import SnapshotTable
 from pcaqs_airflow.io.table import Chunk, row_count
 from pcaqs_airflow.pipeline.pushdown.counts import count_exactly
 from pcaqs_airflow.pipeline.pushdown.estimate import Estimator
+from pcaqs_airflow.pipeline.pushdown.fetch_plan import FetchPlan
 from pcaqs_airflow.pipeline.pushdown.first_phase import FirstPhase, deciding_options
-from pcaqs_airflow.pipeline.pushdown.plan import Plan
 from pcaqs_airflow.pipeline.reference import bins_for
 from pcaqs_airflow.sampling.full_read import Observers, read_table
 from pcaqs_airflow.sampling.pilot import PILOT, pilot_seen, pilot_size
@@ -37,7 +37,11 @@ class TableChangedError(TransientError):
 
 
 def fetch_candidates(
-    plan: Plan, settings: Settings, folder: Location, engine: Engine, earlier: FirstPhase | None
+    plan: FetchPlan,
+    settings: Settings,
+    folder: Location,
+    engine: Engine,
+    earlier: FirstPhase | None,
 ) -> tuple[SnapshotTable, FirstPhase]:
     """The second and third scans. `earlier` is the published run's, if a hash drew it."""
     rows, mark = plan.queries.rows, plan.watermark.to_json() if plan.watermark else None
@@ -97,7 +101,9 @@ def fetch_candidates(
     return table, replace(phase, share=share, hash_rate=plan.rates.item() if plan.hashed else None)
 
 
-def _divide(fetched: SnapshotTable, plan: Plan, seed: int, engine: Engine) -> list[SnapshotTable]:
+def _divide(
+    fetched: SnapshotTable, plan: FetchPlan, seed: int, engine: Engine
+) -> list[SnapshotTable]:
     """The candidates, the independent pilot, and as many rows as can have one chance for all."""
     classes, rates, fetch_rates, pilot_rate = (
         plan.classes,

@@ -15,8 +15,13 @@ from pcaqs_airflow.pipeline.artifacts import FIRST_PHASE
 from pcaqs_airflow.pipeline.incremental import Base
 from pcaqs_airflow.pipeline.job import Job
 from pcaqs_airflow.pipeline.pushdown.fetch import TableChangedError, add_new_rows, fetch_candidates
+from pcaqs_airflow.pipeline.pushdown.fetch_plan import (
+    FetchPlan,
+    SmallTableError,
+    UnsuitableError,
+    make_plan,
+)
 from pcaqs_airflow.pipeline.pushdown.first_phase import FirstPhase
-from pcaqs_airflow.pipeline.pushdown.plan import Plan, SmallTableError, UnsuitableError, make_plan
 from pcaqs_airflow.storage import Location
 
 log = logging.getLogger(__name__)
@@ -64,7 +69,7 @@ def _first_phase_of(base: Base | None) -> FirstPhase | None:
 
 def choose_plan(
     rows: SourceRows, settings: Settings, followed: pa.Table | None, earlier: FirstPhase | None
-) -> tuple[Plan | None, str | None]:
+) -> tuple[FetchPlan | None, str | None]:
     """The plan, or else the reason why there is none."""
     for option, names in settings.needed_columns().items():  # Before any row is read.
         check_columns(option, names, rows.schema.names)

@@ -35,7 +35,7 @@ class UnsuitableError(Exception):
 
 
 @dataclass(frozen=True)
-class Plan:
+class FetchPlan:
     """Which rows to fetch.
 
     Attributes:
@@ -82,7 +82,7 @@ class Plan:
 
 def make_plan(
     rows: SourceRows, settings: Settings, followed: pa.Table | None, hash_rate: float | None
-) -> Plan:
+) -> FetchPlan:
     """Raise UnsuitableError if the job should read the whole table.
 
     Args:
@@ -152,7 +152,7 @@ class SmallTableError(UnsuitableError):
     """The table is empty, or too small for pushdown to be the default."""
 
 
-def _at_random(queries: Queries, settings: Settings, names: tuple[str, ...]) -> Plan:
+def _at_random(queries: Queries, settings: Settings, names: tuple[str, ...]) -> FetchPlan:
     counting, watermark = queries.class_counts(names), None
     if settings.watermark:
         watermark = measure_watermark(queries.rows, settings.watermark, None)
@@ -176,7 +176,7 @@ def _at_random(queries: Queries, settings: Settings, names: tuple[str, ...]) -> 
     rates = _candidate_rates(classes, settings)
     pilot_rows = min(_PILOT_SHARE * rates.min() * total, _MOST_PILOT_ROWS)
     calibrates = pilot_rows >= _LEAST_PILOT_ROWS and rates.min() < 1
-    plan = Plan(queries, counting, classes, rates, calibrates * pilot_rows / total, exp.true())
+    plan = FetchPlan(queries, counting, classes, rates, calibrates * pilot_rows / total, exp.true())
     fetched = plan.fetch_rates[index].tolist()
     distinct, uses = np.unique(fetched, return_counts=True)
     usual = float(distinct[uses.argmax()])
@@ -204,7 +204,7 @@ def _by_hash(
     names: tuple[str, ...],
     followed: pa.Table | None,
     hash_rate: float | None,
-) -> Plan:
+) -> FetchPlan:
     by_entity = bool(settings.entity_columns)
     counting = queries.entity_sizes(names) if by_entity else queries.class_counts(())
     found = queries.rows.result(counting)
@@ -228,7 +228,9 @@ def _by_hash(
     if keys:  # The entities that the hash adds are for the gate's estimate of the whole table.
         condition = exp.or_(queries.among(names[0], keys), condition)
         rate += (1 - rate) * min(len(keys) / units, 1)
-    plan = Plan(queries, counting, Classes.single(total), np.array([rate]), 0, condition, names)
+    plan = FetchPlan(
+        queries, counting, Classes.single(total), np.array([rate]), 0, condition, names
+    )
     if not by_entity:
         return plan
     largest = np.sort(np.repeat(sizes, counts.clip(max=_LARGEST_ENTITIES)))[-_LARGEST_ENTITIES:]
