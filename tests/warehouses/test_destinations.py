@@ -33,7 +33,12 @@ def test_values_survive_and_columns_may_change(bench, engine):
     assert sink(uri).existing_output().marker == first.marker
     second = bench.publish(uri, data)
     rows = bench.read(uri).sort_by([("small", "descending")])
-    assert rows.to_pydict() == {"gone": [None, None], **pa.table(data).to_pydict()}
+    found, expected = rows.to_pydict(), {"gone": [None, None], **pa.table(data).to_pydict()}
+    if engine.dialect == "snowflake":  # Its emulator sends a null timestamp as the year 1970.
+        nulls = bench.read(uri, where='"naive" IS NULL AND "zoned" IS NULL')
+        assert nulls["small"].to_pylist() == [0]
+        found["naive"][1] = found["zoned"][1] = None
+    assert found == expected
     assert sink(uri).existing_output().marker == second.marker
 
 

@@ -7,9 +7,9 @@ import pytest
 
 import pcaqs_airflow
 from pcaqs_airflow.config import Settings
-from pcaqs_airflow.errors import GateRefusedError, SettingsError
+from pcaqs_airflow.errors import GateRefusedError, SettingsError, SourceError
 from pcaqs_airflow.io.sql import statements as sql
-from pcaqs_airflow.io.sql.sampling import Queries
+from pcaqs_airflow.io.sql.sampling import FUNCTIONS, Functions, Queries
 from pcaqs_airflow.pipeline.pushdown import fetch, fetch_plan
 from pcaqs_airflow.pipeline.pushdown.preview import preview
 from tests.io.support import source
@@ -67,6 +67,15 @@ def test_a_biased_first_phase_is_refused(run, monkeypatch, factor):
     with pytest.raises(GateRefusedError, match="not a random sample"):
         run(rate=0.01)
     assert not list(run.folder.rglob("*.parquet"))
+
+
+@on("postgres")
+def test_a_database_that_rejects_the_queries_is_read_whole_by_default(run, monkeypatch):
+    monkeypatch.setattr(fetch_plan, "LEAST_ROWS", 10_000)
+    monkeypatch.setitem(FUNCTIONS, "postgres", Functions("no_such_function()"))
+    assert run(rate=0.01, pushdown=None)[0]["rows_fetched"] == 20_000
+    with pytest.raises(SourceError, match="42883"):
+        run(rate=0.01)
 
 
 @pytest.fixture

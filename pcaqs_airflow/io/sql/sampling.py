@@ -69,9 +69,7 @@ FUNCTIONS = {
     "redshift": Functions(
         "RANDOM()", "COLLATE({} || '.', 'case_sensitive')", longest_statement=8_000_000
     ),
-    "snowflake": Functions(
-        "(BITAND(RANDOM(), 2147483647) / 2147483648e0)", "TO_BINARY({}, 'UTF-8')"
-    ),
+    "snowflake": Functions("UNIFORM(0::FLOAT, 1::FLOAT, RANDOM())", "TO_BINARY({}, 'UTF-8')"),
     "sqlite": Functions("pcaqs_random({seed})", "{} COLLATE BINARY", "pcaqs_md5({})"),
     "trino": _TRINO,
     "tsql": Functions(

@@ -7,7 +7,7 @@ import logging
 import pyarrow as pa
 
 from pcaqs_airflow.config import Settings
-from pcaqs_airflow.errors import SettingsError
+from pcaqs_airflow.errors import SettingsError, SourceError
 from pcaqs_airflow.io.columns import check_columns
 from pcaqs_airflow.io.snapshot import SnapshotTable
 from pcaqs_airflow.io.sql.source import DatabaseSource, SourceRows
@@ -41,24 +41,25 @@ def read_database(
         table = base.snapshot(source, folder, job)
         return add_new_rows(table, earlier, settings, job.engine) if earlier else (table, None)
 
+    steps = []
+
     def read(rows: SourceRows) -> tuple[SnapshotTable, FirstPhase | None]:
+        steps.append("planning")
         if plan := choose_plan(rows, settings, followed, earlier)[0]:
-            log.info(
-                "The database draws about %s of its %s rows",
-                f"{plan.expected_rows:,}",
-                f"{plan.rows:,}",
-            )
-            try:
-                return fetch_candidates(plan, settings, folder, job.engine, earlier)
-            except TableChangedError:
-                if settings.pushdown or earlier:
-                    raise
-                log.warning(
-                    "The table changed between its scans, so it is read whole, in one query"
-                )
+            sizes = f"{plan.expected_rows:,}", f"{plan.rows:,}"
+            log.info("The database draws about %s of its %s rows", *sizes)
+            return fetch_candidates(plan, settings, folder, job.engine, earlier)
+        steps.append("copying")
         return source.copy(rows, folder, job.engine), None
 
-    return source.read(read)
+    try:
+        return source.read(read)
+    except (SourceError, TableChangedError) as error:
+        # Perhaps the database lacks a function, or a snapshot, that only pushdown needs.
+        if settings.pushdown or earlier or steps[-1:] != ["planning"]:
+            raise
+        log.warning("Pushdown failed, so the whole table is read in one query. %s", error)
+    return source.snapshot(folder, job.engine), None
 
 
 def _first_phase_of(base: Base | None) -> FirstPhase | None:
