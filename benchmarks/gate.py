@@ -78,9 +78,9 @@ def refused_by(comparison: Comparison, *further: str) -> list[str]:
 def generated_tables() -> Tables:
     rng = np.random.default_rng(0)
     normal = rng.normal(size=(100_000, 8)) @ rng.normal(size=(8, 8))
-    wild = normal * np.where(rng.random(normal.shape) < 2e-4, 1e6, 1)
+    outliers = normal * np.where(rng.random(normal.shape) < 2e-4, 1e6, 1)
     identical = normal * (rng.random((len(normal), 1)) < 0.02)
-    tables = {"wild outliers": wild, "98% identical": identical, "lognormal": np.exp(normal)}
+    tables = {"outliers": outliers, "98% identical": identical, "lognormal": np.exp(normal)}
     frames = {name: pd.DataFrame(values).add_prefix("x") for name, values in tables.items()}
     return {"synthetic": synthetic_table(200_000).to_pandas(), **frames}
 
