@@ -27,8 +27,9 @@ from pcaqs_airflow.pipeline.reference import (
 from pcaqs_airflow.pipeline.source_checks import store_source_record, watch_source
 from pcaqs_airflow.sampling.context import SURVIVORS, DrawContext
 from pcaqs_airflow.sampling.draw import Candidates, start_draw
+from pcaqs_airflow.sampling.incremental.changes import Published, pieces_to_read
 from pcaqs_airflow.sampling.incremental.identity import IDENTITIES
-from pcaqs_airflow.sampling.incremental.refresh import Published, pieces_to_read, refresh
+from pcaqs_airflow.sampling.incremental.refresh import refresh
 from pcaqs_airflow.sampling.incremental.units import SAMPLED
 from pcaqs_airflow.sampling.pilot import fitting_rows
 from pcaqs_airflow.sampling.roles import with_found_values
@@ -71,7 +72,7 @@ def _read_whole(attempt: StageAttempt, table: SnapshotTable, context: DrawContex
         observers[_FITTING_ROWS] = partial(_fitting_rows, config, profile.pilot_rate)
     with naming_rows(table.describe_row):
         candidates, observed = start_draw(
-            table, context, observers, artifacts.load_followed(attempt)
+            table.with_dictionaries(), context, observers, artifacts.load_followed(attempt)
         )
     reference = observed_reference(table, profile, bins, config, observed)
     files = [store_source_record(attempt, watch, observed[_SOURCE_CHECKS])]

@@ -11,7 +11,7 @@ import numpy as np
 from pcaqs_airflow.config import SamplingConfig
 from pcaqs_airflow.core.design import Pilot
 from pcaqs_airflow.errors import ArtifactError, SettingsError
-from pcaqs_airflow.io.registry import SYSTEMS, parse_address
+from pcaqs_airflow.io.registry import is_database
 from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable
 from pcaqs_airflow.io.source import Source
 from pcaqs_airflow.io.table import row_count
@@ -123,9 +123,9 @@ def find_base(job: Job) -> Base | None:
         if settings.key and not settings.keyed and not settings.group_by:
             log.info("Each run draws other rows. To keep the published ones, set incremental=True.")
         return None
-    address = parse_address(settings.require("source"))
-    is_database = address and SYSTEMS[address.system].is_database
-    if is_database and not (settings.key or settings.group_by or settings.watermark):
+    if is_database(settings.require("source")) and not (
+        settings.key or settings.group_by or settings.watermark
+    ):
         raise SettingsError(
             "incremental must recognise the rows of a database again. Give key, or watermark if "
             "rows are only ever appended."

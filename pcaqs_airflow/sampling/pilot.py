@@ -46,7 +46,7 @@ def spread_shards(table: Table) -> list[Shard[Chunk]] | None:
     chunks, shards = len(table.chunk_sizes), table.shards()
     if chunks <= _FEW_CHUNKS:
         return None
-    count = min(max(round(chunks / _CHUNKS_FOR_EACH_READ), 1), _MOST_CHUNKS_READ, len(shards))
+    count = min(max(round(chunks / _CHUNKS_FOR_EACH_READ), 2), _MOST_CHUNKS_READ, len(shards))
     return [_FirstChunk(shards[round(place)]) for place in np.linspace(0, len(shards) - 1, count)]
 
 
