@@ -43,3 +43,18 @@ def test_group_means_two_way_counts_and_regressions_are_balanced(table_rows, flo
     assert gain(means, samples) > floor
     assert gain(cells, samples) > floor
     assert gain([noise * x, noise * y, noise * groups[3]], samples) > floor / 3
+
+
+def test_the_quickest_halvings_still_balance_means_and_shares():
+    rng = np.random.default_rng(1)
+    rows, size = 40_000, 20_000
+    codes = rng.integers(20, size=(5, rows), dtype=np.uint8)
+    features = Features(rng.normal(size=(4, rows)).astype(np.float32), codes)
+    # So many survivors are kept that this halving hardly matters, and walks few of its pairs.
+    balancer = fit_balancer(features, 10**10, rng).for_survivors(10**10, oversampling=40)
+
+    sample = balanced_rows(features, np.zeros(rows, int), size, balancer, rng)
+
+    columns = np.vstack([features.numbers, *(codes == code for code in range(20))])
+    errors = (columns[:, sample].mean(axis=1) - columns.mean(axis=1)) / columns.std(axis=1)
+    assert np.mean(errors**2) * rows < 1 / 5  # Random sampling gives 1.

@@ -1,7 +1,7 @@
 """Balanced selection: a sample that matches its table closely, with every row equally likely.
 
-Rows are split into two parts that resemble each other, one part is drawn by lot, and so on until
-the size is reached. docs/selection.md explains the method.
+The rows are split into two halves that resemble each other, and one half is drawn by lot. This is
+repeated until the size is reached. docs/selection.md explains the method.
 """
 
 from pcaqs_airflow.core.balance.balancer import Balancer, fit_balancer

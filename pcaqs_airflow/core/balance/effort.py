@@ -81,9 +81,9 @@ def table_effort(rows: int, columns: int) -> float:
 
 
 def split_work(budget: float, stake: float, rows: int) -> float:
-    """The work for each of a halving's `rows`, out of the `budget` of the whole selection.
+    """The work for each of a halving's `rows`, out of the whole selection's `budget`.
 
-    A halving's stake is the share of a random sample's variance that it would cause. Each halving has
+    A halving's stake is the share of a random sample's variance that it would cause. Each has
     twice the stake of the one before, on half the rows, so the late ones are the thorough ones.
     """
     return budget * math.pow(min(stake, 0.5), 0.75) / rows

@@ -21,13 +21,13 @@ from pcaqs_airflow.core.balance.target import Problem, Target, one_openmp_thread
 from pcaqs_airflow.core.features import Features
 
 _LINEAR_PRIORITY = 3.0
-_TREE_PRIORITY = 10.0
+_TREE_PRIORITY = 7.0
 
 _MOST_FLAGS = 128
 _CLIP = 5  # In standard deviations.
 _RIDGE = 1e-3
-_DEPTHS = (3, 4, 5, 6, 7) * 10
-_LEAF = 10
+_DEPTHS = (3, 4, 5, 6, 7) * 10  # One for each tree of the forest.
+_LEAF_ROWS = 10
 _TREE_ROWS = 1500
 _BINS = 16
 _MOST_BINNED = 40
@@ -128,7 +128,7 @@ def fit_guides(pilot: Features, target: Target, rng: np.random.Generator) -> Gui
         drawn = rng.integers(len(rows), size=_TREE_ROWS)
         tree = DecisionTreeRegressor(
             max_depth=depth,
-            min_samples_leaf=_LEAF,
+            min_samples_leaf=_LEAF_ROWS,
             max_features=_SPLIT_INPUTS,
             random_state=rng.integers(2**31),
         )

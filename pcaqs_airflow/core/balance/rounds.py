@@ -1,4 +1,4 @@
-"""Reach any size by repeated splits, keeping every row's probability exact."""
+"""Reach any size by repeated halving, keeping every row's probability exact."""
 
 from __future__ import annotations
 

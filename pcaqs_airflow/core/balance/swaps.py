@@ -23,8 +23,10 @@ _HOT, _COOL, _COLD = 0.12, 0.04, 0.02
 # Differences in cost below this are left to chance. Otherwise a search that has balanced all it can
 # would go on to optimise rounding errors, and find the same pattern for every seed.
 _LEAST_HEAT = 1e-3
-_RELAXATION = 0.22
-_POLISH_SHARE = 0.15  # Of the passes.
+_RELAXATION = (
+    0.22  # The share of their weight that the smooth terms keep while a block is annealed.
+)
+_POLISH_SHARE = 0.15  # The share of the passes that polish the last block.
 _GREEDY_PASSES = 2
 _NOISE_STRIDE = 7919  # A prime, so that each offer sees another window of the same noise.
 

@@ -21,7 +21,7 @@ _MOST_CATEGORIES = 64
 _FIT_ROWS = 24_000
 _FEWEST_FIT_ROWS = 40
 _ROUNDS = 60
-_FLOOR = 0.3  # Added to each row's importance, as a share of the mean. It bounds the weights.
+_FLOOR = 0.6  # Added to each row's importance, as a share of the mean. It bounds the weights.
 
 
 class Target(NamedTuple):

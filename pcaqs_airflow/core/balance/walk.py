@@ -102,6 +102,7 @@ def _walk(
 
     A pair that was decided in an earlier pass is taken back and decided again, if it adds more than
     `threshold` to the imbalance. All terms are written out here, because calls would be slow.
+    The lean is positive if marking the pair's first row would add to the imbalance.
     """
     (points, leading, shrink), ranks, (cells, amounts), groups, values, (left, right) = block
     sums, squares, rank_totals, cell_totals, group_totals, products = totals
@@ -122,21 +123,18 @@ def _walk(
         a, b, size = 2 * pair, 2 * pair + 1, sizes[pair]
         x, y, x_shrink, y_shrink = wrapped[a], wrapped[b], shrink[a], shrink[b]
 
-        # The lean is positive if marking `a` would add to the imbalance.
         lean = jitter[pair]
         for k in range(len(sums)):
             lean += sums[k] * (points[a, k] * x_shrink - points[b, k] * y_shrink)
         for k in range(len(cells)):
-            lean += (
-                cell_totals[cells[k, a]] * amounts[k, a] - cell_totals[cells[k, b]] * amounts[k, b]
-            )
+            lean += cell_totals[cells[k, a]] * amounts[k, a]
+            lean -= cell_totals[cells[k, b]] * amounts[k, b]
         for column in range(len(groups)):
             g, h = groups[column, a], groups[column, b]
             if balanced[g] or balanced[h]:
                 for k in range(values.shape[1]):
-                    lean += group_totals[g, k] * (values[a, k] - means[g, k]) - group_totals[
-                        h, k
-                    ] * (values[b, k] - means[h, k])
+                    lean += group_totals[g, k] * (values[a, k] - means[g, k])
+                    lean -= group_totals[h, k] * (values[b, k] - means[h, k])
         for m in range(left.shape[1]):
             for k in range(right.shape[1]):
                 lean += products[m, k] * (left[a, m] * right[a, k] - left[b, m] * right[b, k])
