@@ -140,6 +140,9 @@ class ColumnRules:
         # The quartiles of a column with few values, or of one that follows the weather, can leap.
         can_leap = series.records["distinct"][:-1].max() <= MOST_CLASSES
         can_leap |= series.jump.worst > _RESTLESS or not series.is_settled
+        # Values around 0 also grow in size when they shift, but then their signs change.
+        negative = np.mean(series.records["quantiles"] < 0, axis=1)
+        can_leap |= Jump.between(negative, series.accepted).size > 2 * _SHARE_NOTICE
         is_break = jump.is_gross(math.log(_SCALE_WITH_LITTLE_HISTORY))
         if not can_leap and max(factor, 1 / factor) > _SCALE_BREAK:
             is_break = jump.is_gross(math.log(_SCALE_BREAK) / 2)

@@ -131,7 +131,8 @@ class RelationRules:
             agreement = (vectors[:-1] @ vectors[-1])[is_clear] / strengths[is_clear]
             is_lost = series.is_watched and series.is_settled and is_clear.all()
             # A rare class that is inverted shows in its share, and its correlations are noisy.
-            is_inverted = agreement.max() < -0.4 and series.top_shares[-1] < 0.9
+            is_reversed = agreement.max() < 0 and np.median(agreement) < -0.4
+            is_inverted = is_reversed and series.top_shares[-1] < 0.9
             if is_inverted or (is_lost and agreement.max() < 0.15):
                 partner = int(np.argmax(np.abs(vectors[:-1][is_clear].mean(axis=0))))
                 other = self.series[keys[np.flatnonzero(others)[partner]]].column.label

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pcaqs_airflow.gate.source_checks.batch import LEAST_ROWS, QUANTILES, Batch
+from pcaqs_airflow.gate.source_checks.batch import QUANTILES, Batch
 from pcaqs_airflow.gate.source_checks.model import Trend
 from pcaqs_airflow.gate.source_checks.series import ColumnSeries, Jump
 from pcaqs_airflow.gate.source_checks.turnover import Turnover
@@ -17,6 +17,7 @@ from pcaqs_airflow.gate.source_checks.wording import Finding, Wording, count, pe
 _SETTLED_SIZES = 3
 _SIZE_BREAK, _SIZE_WITH_LITTLE_HISTORY, _SIZE_NOTICE = 3.0, 15.0, 1.4
 _TABLE_SIZE_BREAK = 1.8
+_ROWS_BY_CHANCE = 3  # Added to each size, so that one row in place of five is no break.
 _COPIES_BREAK, _COPIES_NOTICE = 0.15, 0.02
 _LEAST_GONE_SHARE = 0.02
 
@@ -83,7 +84,7 @@ class RowRules:
             if self.turnover.undone or (self.step == 0 and now.gone):
                 return None
         accepted = np.array([batch.accepted for batch in [*loads, now]])
-        jump = Jump.between(np.log(judged + LEAST_ROWS), accepted)
+        jump = Jump.between(np.log(judged + _ROWS_BY_CHANCE), accepted)
         if not jump.is_notable(math.log(_SIZE_NOTICE)):
             return None
         least = _TABLE_SIZE_BREAK if self.whole else _SIZE_BREAK
