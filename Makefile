@@ -7,11 +7,13 @@ TEST_EXTRAS ?= test
 demo_venv := $(or $(VENV),.venv-demo)
 test_venv := $(or $(VENV),.venv)
 lowest_venv := $(or $(VENV),.venv-lowest)
+warehouses_venv := $(or $(VENV),.venv-warehouses)
+emulators = .venv-emulators/fakesnow/.installed .venv-emulators/bqemulator/.installed
 installed = $(if $(VENV),,$(1)/.installed)
 pytest = bin/python -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
 lowest_tests = tests/provider tests/pipeline/test_pipeline.py tests/io/test_every_system.py
 
-.PHONY: help demo check test test-lowest clean
+.PHONY: help demo check test test-lowest test-warehouses clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' $(MAKEFILE_LIST)
@@ -31,15 +33,30 @@ test: check ## Check, then run every test
 test-lowest: $(call installed,$(lowest_venv)) ## Run the main job on the lowest Airflow and libraries
 	$(lowest_venv)/$(pytest) $(lowest_tests)
 
+test-warehouses: $(call installed,$(warehouses_venv)) $(emulators) ## Test the cloud warehouses' hooks
+	PCAQS_EMULATORS=$(CURDIR)/.venv-emulators $(warehouses_venv)/bin/python -m pytest $(PYTEST_ARGS) \
+		tests/warehouses -k "postgres_hook or clickhouse or spark or snowflake or bigquery"
+
 clean: ## Remove the environments and the demo's files
-	rm -rf .venv .venv-demo .venv-lowest .demo .azurite
+	rm -rf .venv .venv-demo .venv-lowest .venv-warehouses .venv-emulators .demo .azurite
 
 .venv-demo/.installed: requirements = -e ".[demo]"
 .venv/.installed: requirements = -e ".[$(TEST_EXTRAS)]"
 .venv-lowest/.installed: requirements = -e ".[demo,delta,duckdb,iceberg,postgres,s3]" -r .ci/lowest.txt
 .venv-lowest/.installed: .ci/lowest.txt
 
-.venv/.installed .venv-demo/.installed .venv-lowest/.installed: pyproject.toml
+# The cloud providers have hundreds of dependencies with conflicting limits, which uv settles quickly.
+.venv-warehouses/.installed: pyproject.toml
+	@$(PYTHON) -m venv $(@D)
+	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check uv
+	@$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python -e ".[test-warehouses]"
+	@touch $@
+
+# Each emulator pins its own DuckDB, so each has its own environment.
+.venv-emulators/fakesnow/.installed: requirements = "fakesnow[server]==0.12.1" "snowflake-connector-python<5"
+.venv-emulators/bqemulator/.installed: requirements = bqemulator==1.4.0 numpy duckdb==1.5.5 duckdb-extension-spatial==1.5.5
+
+.venv/.installed .venv-demo/.installed .venv-lowest/.installed $(emulators): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	@echo "Installing into $(@D), which takes a few minutes the first time ..."
 	@$(PYTHON) -m venv $(@D)

@@ -10,11 +10,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from importlib.metadata import version
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
+from packaging.version import Version
 
 from pcaqs_airflow.errors import ArtifactError, DestinationError
 from pcaqs_airflow.io.sink import ExistingOutput
@@ -83,6 +85,12 @@ def test_values_survive_and_columns_may_change(bench, uri):
         "nothing": pa.nulls(2),
     }
     bench.publish(uri("t"), {"gone": [1], "real": [1.5]})
+    if uri("t").startswith("postgres") and Version(version("adbc-driver-postgresql")) < Version(
+        "1.13"
+    ):
+        with pytest.raises(DestinationError, match="Upgrade adbc-driver-postgresql"):
+            bench.publish(uri("t"), data)
+        data["list"] = [[1, 2], []]
     sample = bench.publish(uri("t"), data)
     assert bench.read(uri("t")).to_pydict() == pa.table(data).to_pydict()
     assert sink(uri("t")).existing_output() == ExistingOutput(sample.marker)
