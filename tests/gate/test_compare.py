@@ -185,7 +185,7 @@ def test_an_unknown_metric_is_an_error():
 @pytest.mark.parametrize("result", [np.nan, "raise"])
 def test_a_broken_metric_never_passes(monkeypatch, result):
     def broken(histograms):
-        return comparison.Scores.single(float(result), 1.0)
+        return comparison.Scores(*np.full((3, len(histograms.source)), float(result)))
 
     monkeypatch.setitem(comparison._BY_LINE, "js", broken)
     report = compare(SOURCE, draw())
