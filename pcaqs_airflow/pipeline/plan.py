@@ -28,7 +28,7 @@ from pcaqs_airflow.redaction import redact
 from pcaqs_airflow.sampling.checks import check_schema, sample_schema
 from pcaqs_airflow.sampling.classes import Classes, expected_size
 from pcaqs_airflow.sampling.estimates import SizeEstimate, estimate_sizes, loss_name
-from pcaqs_airflow.sampling.incremental.refresh import pieces_to_read
+from pcaqs_airflow.sampling.incremental.changes import pieces_to_read
 from pcaqs_airflow.sampling.pilot import fitting_rows, pilot_draws, pilot_hashes, pilot_size
 from pcaqs_airflow.sampling.profile import count_classes
 from pcaqs_airflow.sampling.roles import check_roles, choose_encoding

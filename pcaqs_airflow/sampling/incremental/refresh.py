@@ -21,7 +21,6 @@ from pcaqs_airflow.sampling.context import DrawContext
 from pcaqs_airflow.sampling.draw import new_design
 from pcaqs_airflow.sampling.full_read import Observers
 from pcaqs_airflow.sampling.incremental.changes import Changes, Drawn, Published
-from pcaqs_airflow.sampling.incremental.changes import pieces_to_read as pieces_to_read
 from pcaqs_airflow.sampling.incremental.entities import refresh_entities
 from pcaqs_airflow.sampling.incremental.identity import (
     Identity,
