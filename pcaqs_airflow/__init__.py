@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from pcaqs_airflow.operators import DownsampleOperator
     from pcaqs_airflow.provider.task_group import DownsampleTaskGroup
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "DownsampleOperator",
     "DownsampleTaskGroup",
