@@ -64,7 +64,7 @@ def run(database: Database, folder: Path, **options: object) -> tuple[dict, Path
 
 
 def traffic(database: Database, folder: Path) -> None:
-    """By the server's own statistics."""
+    """By the server's own statistics, which count the catalog rows that each connection reads."""
     database.rows("SELECT pg_stat_reset()::text, pg_stat_statements_reset()::text")
     result, _ = run(database, folder)
     time.sleep(2)  # The server's processes report as they end.

@@ -2,9 +2,11 @@ import json
 import traceback
 from contextlib import closing
 from decimal import Decimal
+from importlib.metadata import version
 
 import pyarrow as pa
 import pytest
+from packaging.version import Version
 
 from pcaqs_airflow.errors import DestinationError, PcaqsError, SourceError
 from pcaqs_airflow.io.driver_errors import TransientError
@@ -31,6 +33,9 @@ EVERY_TYPE = """
 def test_postgres_to_postgres_keeps_types_and_values(bench, postgres):
     postgres.run(EVERY_TYPE)
     rows = bench.read(f"{postgres.uri}?table=public.Every Type")
+    if Version(version("adbc-driver-postgresql")) < Version("1.13"):
+        assert rows["u"].type == pa.uuid()
+        pytest.skip("This driver cannot write the nulls inside these lists.")
     bench.publish(f"{postgres.uri}?table=copy", rows)
     types = """SELECT attname::text, format_type(atttypid, atttypmod) FROM pg_attribute
         WHERE attrelid = '{}'::regclass AND attnum > 0 ORDER BY attnum"""
