@@ -15,7 +15,7 @@ from pcaqs_airflow.config.source import SourceConfig
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(RunConfig, OutputConfig, GateConfig, SamplingConfig, SourceConfig):
-    """Every group of options."""
+    """The five groups together. Only the pipeline and the interfaces need them all."""
 
     def rules(self) -> list[Rule]:
         needed = self.needed_columns() | {"partition_by": self.partition_by}
@@ -27,7 +27,8 @@ class Settings(RunConfig, OutputConfig, GateConfig, SamplingConfig, SourceConfig
             *(
                 (
                     name in self.exclude,
-                    f"{name!r} is excluded, so it cannot also be in {option}. Remove it from one of them.",
+                    f"{name!r} is excluded, so it cannot also be in {option}. Remove it from one "
+                    "of them.",
                 )
                 for option, names in needed.items()
                 for name in names

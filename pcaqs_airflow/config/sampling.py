@@ -60,8 +60,10 @@ class SamplingConfig(Config):
     importance: bool = option(
         FIT, parse.flag, "With target, favour the rows that teach most, and add weights.", False
     )
-    weight_column: str = option(
-        SAMPLE, parse.text, "The column added when probabilities are unequal.", "sample_weight"
+    weight_column: str | None = option(
+        SAMPLE,
+        parse.text,
+        "The column of weights. Default: sample_weight, and only if probabilities are unequal.",
     )
     splits: Mapping[str, float] | None = option(
         FIT, parse.Pairs(parse.share), 'Parts of the sample, such as {"train": 0.8, "test": 0.2}.'
@@ -170,7 +172,7 @@ class SamplingConfig(Config):
                 "to 1.",
             ),
             (
-                self.splits and self.split_column == self.weight_column,
+                self.splits and self.split_column == self.weights_name,
                 "split_column and weight_column must have different names.",
             ),
             (
@@ -228,6 +230,11 @@ class SamplingConfig(Config):
             self.allocation == "ceil" or self.has_class_rates or self.weights or self.importance
         )
         return bool(unequal or (self._given("weight_column") and not self.follow))
+
+    @property
+    def weights_name(self) -> str:
+        """The name of the column of weights, in a sample that has one."""
+        return self.weight_column or "sample_weight"
 
     @property
     def has_fixed_splits(self) -> bool:

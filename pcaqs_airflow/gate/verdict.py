@@ -79,7 +79,7 @@ class Gate:
             limits.setdefault("weights")
         shared: dict[str, Any] = {
             "reference_uri": reference_uri,
-            "weight_column": self.sampling.weight_column,
+            "weight_column": self.sampling.weights_name,
         }
         suite = size_expectations(config, design, **shared)
         suite += [metric_expectation(config, name, limits[name], **shared) for name in limits]
@@ -130,8 +130,8 @@ class Gate:
                     "lacks. Correct the name, or leave it out."
                 )
         private = frozenset([*sampling.key, *sampling.group_by, *(sampling.follow_on or ())])
-        named = design or sampling
-        columns = named.weight_column, named.split_column
+        weights = design.weight_column if design else sampling.weights_name
+        columns = weights, (design or sampling).split_column
         return examine(reference, sample, self.engine, *columns, design, private)
 
 

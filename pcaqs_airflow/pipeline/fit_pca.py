@@ -125,7 +125,7 @@ def _followed_keys(job: Job) -> pa.Table:
         source = open_source(SourceConfig(source=settings.follow), job.connections)
         sample = source.snapshot(folder, job.engine)
         check_columns("follow_on, for the followed sample,", names, sample.schema.names)
-        wanted = [name for name in sample.schema.names if name in (*names, settings.weight_column)]
+        wanted = [name for name in sample.schema.names if name in (*names, settings.weights_name)]
         parts = job.engine.map(lambda chunk: chunk.data, sample.shards(wanted), "Following")
         return pa.concat_tables([sample.schema.empty_table().select(wanted), *parts])
     finally:

@@ -36,7 +36,7 @@ def sample(job: Job) -> dict[str, Any]:
     candidates = attempt.load("assign_strata", artifacts.CANDIDATES, Candidates)
     design = candidates.design
     if design.weight_column or settings.weighted:
-        design = replace(design, weight_column=settings.weight_column)
+        design = replace(design, weight_column=settings.weights_name)
     schema = sample_schema(table.schema, settings, bool(design.weight_column))
     check_destination(job, schema, design.rows)
 

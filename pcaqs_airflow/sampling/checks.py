@@ -37,11 +37,10 @@ def check_schema(schema: pa.Schema, config: SamplingConfig) -> None:
 def sample_schema(source: pa.Schema, config: SamplingConfig, weighted: bool) -> pa.Schema:
     """The source's columns, then the weights and the split if the sample has them."""
     fields = []
-    for added, option, kind in (
-        (weighted, "weight_column", pa.float64()),
-        (config.splits, "split_column", pa.string()),
+    for added, option, name, kind in (
+        (weighted, "weight_column", config.weights_name, pa.float64()),
+        (config.splits, "split_column", config.split_column, pa.string()),
     ):
-        name = getattr(config, option)
         if added and name in source.names:
             raise SettingsError(
                 f"The source already has a column {name!r}, which the sample's own would replace. "

@@ -91,7 +91,7 @@ def new_design(
     return Design(
         rows,
         config.rate or rate,
-        weight_column=config.weight_column if config.weighted else None,
+        weight_column=config.weights_name if config.weighted else None,
         notes=notes,
         split_column=config.split_column if config.splits else None,
         splits=dict(config.splits) if config.splits else None,
@@ -128,7 +128,7 @@ def _start_entities(
     elif followed and followed.weighted:
         # Only the sampled entities' chances are known. This one gives the same variance on average.
         chances = np.full(len(in_pilot), chosen.weights.sum() / np.square(chosen.weights).sum())
-        design = replace(design, weight_column=config.weight_column, pilot_probabilities=chances)
+        design = replace(design, weight_column=config.weights_name, pilot_probabilities=chances)
     (context.store.folder / context.folder).remove()
     return Candidates(design, entities=chosen), observed
 

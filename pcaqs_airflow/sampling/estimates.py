@@ -156,7 +156,7 @@ def _draws(
         with _unlogged():
             rows, added = draw_in_memory(pilot, replace(simple, seed=int(seed)), engine)
         equal = np.full(len(rows), len(pilot) / max(len(rows), 1))
-        draws.append((rows, np.asarray(added.get(config.weight_column, equal))))
+        draws.append((rows, np.asarray(added.get(config.weights_name, equal))))
     return draws
 
 

@@ -35,7 +35,12 @@ def read_followed(
     check_columns("follow_on, for the followed sample,", pairs.values(), sample.schema.names)
     if not row_count(sample):
         raise SourceError("The followed sample has no rows. Publish it first.")
-    weights = [config.weight_column] if config.weight_column in sample.schema.names else []
+    if config.weight_column and config.weight_column not in sample.schema.names:
+        raise SettingsError(
+            f"weight_column={config.weight_column!r} is not a column of the followed sample, whose "
+            "weights it must name. Correct the name, or leave it out."
+        )
+    weights = [config.weights_name] if config.weights_name in sample.schema.names else []
 
     def read(chunk: Chunk) -> tuple[Hashes, np.ndarray]:
         keys = followed_keys(chunk.data, source, pairs)

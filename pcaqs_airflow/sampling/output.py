@@ -26,7 +26,7 @@ def added_columns(
     data: pa.Table, config: SamplingConfig, weighted: bool
 ) -> dict[str, pa.ChunkedArray]:
     """The weights and the names of the splits, if the sample has them."""
-    columns = {config.weight_column: data[WEIGHT]} if weighted else {}
+    columns = {config.weights_name: data[WEIGHT]} if weighted else {}
     if config.splits:
         columns[config.split_column] = pc.take(pa.array(split_names(config)), data[SPLIT])
     return columns

@@ -145,12 +145,32 @@ def test_a_whole_run_publishes_the_threads_rows_to_delta(cluster, lake, capfd, c
 
 @pytest.mark.parametrize(
     "options",
-    [{"rate": 0.05, "key": "id", "selection": "random"}, {"rate": 0.1, "group_by": "customer"}],
-    ids=["keyed", "group_by"],
+    [
+        {"rate": 0.05, "key": "id", "selection": "random"},
+        {"rate": 0.1, "group_by": "customer", "stratify_by": "colour", "min_per_class": 20},
+        {"rate": 0.1, "weights": "amount", "splits": {"train": 0.8, "test": 0.2}},
+        {"rate": 0.1, "target": "y", "importance": True, "splits": {"train": 0.8, "test": 0.2}},
+    ],
+    ids=["keyed", "group_by", "weights", "importance"],
 )
 def test_draws_that_span_shards_give_the_threads_rows(cluster, lake, options):
     run_stages(job_in(lake, "spark", **options, **SPARK), last="sample")
     assert staged_rows(lake, "spark").equals(rows_by_threads(lake, **options))
+
+
+def test_a_refresh_gives_the_threads_rows(cluster, lake):
+    options = {"rows": 600, "key": "id", "incremental": True, "accept_drift": True}
+    for name in ("spark", "threads"):
+        run_job(job_in(lake, name, **options))
+    lake.fs.mv(f"{lake.bucket}/source/0.parquet", f"{lake.bucket}/source/moved.parquet")
+    with lake.fs.open(f"{lake.bucket}/source/new.parquet", "wb") as file:
+        new = mixed_table(3000, seed=1, first_id=12_000)
+        pq.write_table(new.append_column("customer", pa.array(np.arange(3000) % 900)), file)
+    for name, engine in (("spark", SPARK), ("threads", {})):
+        destination = f"{lake.url}/{name}.parquet"
+        job = job_in(lake, f"{name}-next", destination=destination, **options, **engine)
+        assert run_stages(job, last="sample")["rows_kept"] > 450
+    assert staged_rows(lake, "spark-next").equals(staged_rows(lake, "threads-next"))
 
 
 @pytest.mark.parametrize("system", ["parquet", "delta", "iceberg"])

@@ -144,8 +144,9 @@ def test_weights_that_cannot_be_used(values, error, message):
         sample(pd.DataFrame({"w": values * 10}), 0.5, weights="w")
 
 
-def test_a_weight_column_that_is_asked_for_is_added():
-    assert set(sample(sales(), 0.05, weight_column="w")["w"]) == {20}
+@pytest.mark.parametrize("name", ["w", "sample_weight"])
+def test_a_weight_column_that_is_asked_for_is_added(name):
+    assert set(sample(sales(), 0.05, weight_column=name)[name]) == {20}
 
 
 def test_weights_never_change_the_type_of_an_array():

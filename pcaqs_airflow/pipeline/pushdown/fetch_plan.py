@@ -215,7 +215,7 @@ def _by_hash(
 
     keys = []
     if followed is not None:
-        if settings.weight_column in followed.schema.names:
+        if settings.weights_name in followed.schema.names:
             raise UnsuitableError("the followed sample has weights")
         column = followed_keys(followed, queries.schema, settings.follow_on or {})[0]
         keys = column.drop_null().unique().to_pylist()
