@@ -1,4 +1,4 @@
-"""A pinned table, cut into chunks that depend on the data alone."""
+"""A table, cut into chunks that depend on the data alone."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ from pcaqs_airflow.pipeline.artifacts import PROFILE, SNAPSHOT, STATE
 from pcaqs_airflow.pipeline.job import Job, StageAttempt
 from pcaqs_airflow.runs.folder import Manifest, RunFolder
 from pcaqs_airflow.sampling.incremental.changes import Published, needs_every_row, pieces_to_read
-from pcaqs_airflow.sampling.incremental.state import Batch, State
+from pcaqs_airflow.sampling.incremental.state import PieceBatch, State
 from pcaqs_airflow.sampling.profile import TableProfile, count_classes
 from pcaqs_airflow.storage import Location
 
@@ -69,7 +69,7 @@ class Base:
         """How the later stages find this run."""
         return {"base_run": self.folder.name, "base_fingerprint": self.read.fingerprint}
 
-    def intact_batches(self, table: SnapshotTable, config: SamplingConfig) -> list[Batch]:
+    def intact_batches(self, table: SnapshotTable, config: SamplingConfig) -> list[PieceBatch]:
         """The batches whose summaries and sampled rows still hold."""
         if needs_every_row(config) or not table.schema.equals(self.earlier.schema):
             return []

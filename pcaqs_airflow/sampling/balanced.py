@@ -27,7 +27,7 @@ from pcaqs_airflow.io.scratch import ScratchFile, ScratchTable, write_scratch
 from pcaqs_airflow.io.table import Chunk, Table, row_count, take_rows
 from pcaqs_airflow.sampling.context import DrawContext
 from pcaqs_airflow.sampling.full_read import Observers, read_table
-from pcaqs_airflow.sampling.groups import Groups, RowGroups, drawn_rows
+from pcaqs_airflow.sampling.groups import QuotaGroups, RowGroups, drawn_rows
 from pcaqs_airflow.sampling.quotas import Quotas
 from pcaqs_airflow.sampling.target import fit_balancers
 from pcaqs_airflow.sampling.working_columns import GROUP
@@ -46,7 +46,7 @@ class Survivors:
 
     files: list[ScratchFile]
     tallies: Tallies
-    groups: Groups
+    groups: QuotaGroups
 
 
 @dataclass(frozen=True)
@@ -183,13 +183,13 @@ def _thin_pools(
     return _survivors(files, shares, groups)
 
 
-def _survivors(files: list[ScratchFile | None], shares: Tallies, groups: Groups) -> Survivors:
+def _survivors(files: list[ScratchFile | None], shares: Tallies, groups: QuotaGroups) -> Survivors:
     tallies = [share for file, share in zip(files, shares, strict=True) if file]
     return Survivors([file for file in files if file], Tallies.of(tallies), groups)
 
 
 def _shares(
-    table: Table, context: DrawContext, tallies: Tallies, groups: Groups, level: int
+    table: Table, context: DrawContext, tallies: Tallies, groups: QuotaGroups, level: int
 ) -> tuple[Tallies, float]:
     """How many rows of each group each chunk keeps, and how many that is for each sampled row."""
     held = tallies.totals(len(groups.quotas)) * (groups.quotas > 0)
@@ -199,7 +199,7 @@ def _shares(
 
 
 def _level_weights(
-    shares: Tallies, groups: Groups, config: SamplingConfig
+    shares: Tallies, groups: QuotaGroups, config: SamplingConfig
 ) -> NDArray[np.float64] | None:
     """The source rows that a survivor of each group stands for, if groups are levels of a size."""
     if not (config.weights or config.importance):

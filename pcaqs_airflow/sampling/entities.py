@@ -84,7 +84,7 @@ def entity_facts(
     """`pilot` has the entity of each of the pilot's rows."""
     stratify_by, wanted = context.config.stratify_by, np.unique(pilot)
 
-    def survey(chunk: Chunk) -> tuple[NDArray, NDArray, tuple[NDArray, ...]]:
+    def measure(chunk: Chunk) -> tuple[NDArray, NDArray, tuple[NDArray, ...]]:
         hashes, sizes = chunk.data[ENTITY].to_numpy(), chunk.data[ROWS].to_numpy()
         rows = np.flatnonzero(look_up(wanted, hashes)[1])
         classes = class_hashes(chunk.data, stratify_by, len(hashes))
@@ -93,7 +93,7 @@ def entity_facts(
 
     count = rows = 0
     largest, parts = np.empty(0), []
-    for sizes, some_largest, found in context.engine.map(survey, entities.shards(), "Sizing"):
+    for sizes, some_largest, found in context.engine.map(measure, entities.shards(), "Sizing"):
         count, rows = count + len(sizes), rows + int(sizes.sum())
         largest = np.sort(np.r_[largest, some_largest])[-_LARGEST_ENTITIES:]
         parts.append(found)

@@ -15,7 +15,7 @@ from pcaqs_airflow.sampling.working_columns import GROUP, SPLIT, WEIGHT, keep_ro
 
 
 @dataclass(frozen=True)
-class Groups:
+class QuotaGroups:
     """For each group: how many rows it gives, their probability, and their split."""
 
     quotas: Counts
@@ -37,7 +37,7 @@ class RowGroups:
 
 
 def drawn_rows(
-    chunk: Chunk, kept: Counts, rows: RowGroups, groups: Groups, config: SamplingConfig
+    chunk: Chunk, kept: Counts, rows: RowGroups, groups: QuotaGroups, config: SamplingConfig
 ) -> pa.Table:
     """The rows `kept`, with their working columns. A weight from an earlier draw is multiplied."""
     data, own = keep_rows(chunk, kept), rows.groups[kept].astype(np.int64)

@@ -25,7 +25,7 @@ from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.io.table import Chunk, Table, row_count
 from pcaqs_airflow.sampling.classes import Allocate, Allocation
 from pcaqs_airflow.sampling.context import DrawContext
-from pcaqs_airflow.sampling.groups import Groups, RowGroups
+from pcaqs_airflow.sampling.groups import QuotaGroups, RowGroups
 from pcaqs_airflow.sampling.splits import fixed_splits, split_shares
 from pcaqs_airflow.sampling.target import sizes_for
 from pcaqs_airflow.sampling.weights import (
@@ -63,7 +63,7 @@ class Quotas:
     """
 
     allocation: Allocation
-    groups: Groups
+    groups: QuotaGroups
     tallies: Tallies
     readers: list[Callable[[], RowGroups]]
     relative_at: Callable[[Counts], Array] = lambda positions: np.ones(len(positions))
@@ -168,7 +168,7 @@ def set_quotas(
 
 
 def _one_group(table: Table, allocation: Allocation) -> Quotas:
-    groups = Groups(allocation.quotas, allocation.probabilities, np.zeros(1, np.uint8))
+    groups = QuotaGroups(allocation.quotas, allocation.probabilities, np.zeros(1, np.uint8))
     tallies = Tallies.of([(np.zeros(1, np.int64), np.array([rows])) for rows in table.chunk_sizes])
     return Quotas(
         allocation, groups, tallies, [partial(RowGroups.same, n) for n in table.chunk_sizes]
@@ -212,7 +212,7 @@ def _share_among_levels(
     splits: int,
     scales: Array | None,
     rng: np.random.Generator,
-) -> Groups:
+) -> QuotaGroups:
     """`known` has the groups' numbers, with _NEVER first. The other arrays are by cell."""
     cells, levels = np.divmod(known[1:], LEVELS)
     counts, chances, shares = tallies.totals(len(known))[1:], probabilities[cells], quotas[cells]
@@ -222,7 +222,9 @@ def _share_among_levels(
             chances[span] = level_probabilities(levels[span], counts[span], quotas[cell])
             shares[span] = round_shares(chances[span] * counts[span], rng)
             chances[span] *= min(expected[cell], 1)  # The chance that the cell got any row.
-    return Groups(np.r_[0, shares], np.r_[0, chances], np.r_[0, cells % splits].astype(np.uint8))
+    return QuotaGroups(
+        np.r_[0, shares], np.r_[0, chances], np.r_[0, cells % splits].astype(np.uint8)
+    )
 
 
 def _runs(values: Counts) -> Iterator[slice]:

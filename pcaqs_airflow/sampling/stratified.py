@@ -31,7 +31,7 @@ from pcaqs_airflow.io.scratch import ScratchFile, ScratchTable, write_scratch
 from pcaqs_airflow.io.table import Chunk, Table, row_count
 from pcaqs_airflow.sampling.context import DrawContext
 from pcaqs_airflow.sampling.full_read import Observers, read_table
-from pcaqs_airflow.sampling.groups import Groups, RowGroups, drawn_rows
+from pcaqs_airflow.sampling.groups import QuotaGroups, RowGroups, drawn_rows
 from pcaqs_airflow.sampling.keys import last_hashes, spill_hashes
 from pcaqs_airflow.sampling.quotas import Quotas
 from pcaqs_airflow.storage.artifacts import ArtifactRef, ArtifactStore
@@ -52,7 +52,7 @@ class Strata:
     """
 
     cells: Cells
-    groups: Groups
+    groups: QuotaGroups
     files: list[ArtifactRef]
     tallies: Tallies
     last_hashes: Hashes | None
@@ -100,10 +100,10 @@ def count_strata(
     owners, whole = classes_of(cells), quotas.groups
     if config.allocation == "ceil":
         shares = ceil_rule(counts, config.rate or whole.quotas.sum() / row_count(table))
-        groups = Groups(shares, shares / counts, whole.splits[owners])
+        groups = QuotaGroups(shares, shares / counts, whole.splits[owners])
     else:
         shares = proportional(counts, owners, whole.quotas, stream(config.seed, f"{folder} strata"))
-        groups = Groups(shares, whole.probabilities[owners], whole.splits[owners])
+        groups = QuotaGroups(shares, whole.probabilities[owners], whole.splits[owners])
     last = None
     if config.keyed:
         last = last_hashes(

@@ -18,8 +18,8 @@ from pcaqs_airflow.sampling.incremental.identity import (
 )
 from pcaqs_airflow.sampling.incremental.rates import ClassRates
 from pcaqs_airflow.sampling.incremental.state import (
-    Batch,
     EntityState,
+    PieceBatch,
     State,
     cut_into_batches,
 )
@@ -38,7 +38,7 @@ class Published:
 
     state: State
     store: ArtifactStore
-    intact: list[Batch]
+    intact: list[PieceBatch]
 
 
 def needs_every_row(config: SamplingConfig) -> bool:
@@ -46,7 +46,7 @@ def needs_every_row(config: SamplingConfig) -> bool:
     return bool(config.group_by and (config.stratify_by or config.rows))
 
 
-def pieces_to_read(table: SnapshotTable, intact: Sequence[Batch]) -> SnapshotTable:
+def pieces_to_read(table: SnapshotTable, intact: Sequence[PieceBatch]) -> SnapshotTable:
     """The table without the pieces of the `intact` batches."""
     unread = {piece for batch in intact for piece in batch.pieces}
     return table.subset(piece.id for piece in table.pieces if piece.id not in unread)

@@ -28,7 +28,7 @@ from pcaqs_airflow.sampling.incremental.identity import (
 )
 from pcaqs_airflow.sampling.incremental.rows import refresh_rows
 from pcaqs_airflow.sampling.incremental.state import (
-    Batch,
+    PieceBatch,
     State,
     StoredPilot,
     bounded,
@@ -165,7 +165,7 @@ def _count_kept(
 class _BatchParts:
     """The summaries of the batches that are being read, by their numbers."""
 
-    parts: dict[int, Batch]
+    parts: dict[int, PieceBatch]
 
     def __iadd__(self, other: _BatchParts) -> _BatchParts:
         for index, part in other.parts.items():
@@ -181,5 +181,5 @@ def _summarise(
         whole = span.stop - span.start == len(features)
         some = features if whole else features.take(np.arange(span.start, span.stop))
         classes = Classes.count(chunk.data[span], stratify_by)
-        parts[index] = Batch([], classes, summarise(some, bins), [])
+        parts[index] = PieceBatch([], classes, summarise(some, bins), [])
     return _BatchParts(parts)

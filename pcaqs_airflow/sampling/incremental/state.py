@@ -24,7 +24,7 @@ _MOST_NEW_BATCHES = 16
 
 
 @dataclass(frozen=True)
-class Batch:
+class PieceBatch:
     """Pieces of the source that share one summary. If one is removed, the rest are read again.
 
     Attributes:
@@ -36,9 +36,9 @@ class Batch:
     summary: Summary
     identities: list[SpillFile]
 
-    def __add__(self, other: Batch) -> Batch:
+    def __add__(self, other: PieceBatch) -> PieceBatch:
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return Batch(*(first + second for first, second in pairs))
+        return PieceBatch(*(first + second for first, second in pairs))
 
 
 @dataclass(frozen=True)
@@ -74,11 +74,11 @@ class State:
     rates: ClassRates
     sampled: list[ScratchFile]
     bins: Bins
-    batches: list[Batch]
+    batches: list[PieceBatch]
     pilot: StoredPilot
     entities: EntityState | None
 
-    def intact_batches(self, present: Sequence[Piece]) -> list[Batch]:
+    def intact_batches(self, present: Sequence[Piece]) -> list[PieceBatch]:
         """The batches that still have all their pieces."""
         ids = {piece.id for piece in present}
         return [batch for batch in self.batches if ids.issuperset(batch.pieces)]
@@ -96,7 +96,7 @@ def cut_into_batches(pieces: Sequence[Piece]) -> list[list[Piece]]:
     return list(batches.values())
 
 
-def bounded(batches: list[Batch]) -> list[Batch]:
+def bounded(batches: list[PieceBatch]) -> list[PieceBatch]:
     """Merge neighbours, so that the state does not grow with the number of runs.
 
     The first batches are merged last, since a retention window removes their pieces first.
