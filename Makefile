@@ -45,18 +45,19 @@ clean: ## Remove the environments and the demo's files
 .venv-lowest/.installed: requirements = -e ".[demo,delta,duckdb,iceberg,postgres,s3]" -r .ci/lowest.txt
 .venv-lowest/.installed: .ci/lowest.txt
 
-# The cloud providers have hundreds of dependencies with conflicting limits, which uv settles quickly.
-.venv-warehouses/.installed: pyproject.toml
-	@$(PYTHON) -m venv $(@D)
-	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check uv
-	@$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python -e ".[test-warehouses]"
-	@touch $@
-
+.venv-warehouses/.installed: requirements = -e ".[test-warehouses]"
 # Each emulator pins its own DuckDB, so each has its own environment.
 .venv-emulators/fakesnow/.installed: requirements = "fakesnow[server]==0.12.1" "snowflake-connector-python<5"
 .venv-emulators/bqemulator/.installed: requirements = bqemulator==1.4.0 numpy duckdb==1.5.5 duckdb-extension-spatial==1.5.5
 
-.venv/.installed .venv-demo/.installed .venv-lowest/.installed $(emulators): pyproject.toml
+# These have hundreds of dependencies with conflicting limits, which uv settles and pip does not.
+.venv-warehouses/.installed $(emulators): pyproject.toml
+	@$(PYTHON) -m venv $(@D)
+	@$(@D)/bin/python -m pip install --quiet --disable-pip-version-check uv
+	@$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python $(requirements)
+	@touch $@
+
+.venv/.installed .venv-demo/.installed .venv-lowest/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	@echo "Installing into $(@D), which takes a few minutes the first time ..."
 	@$(PYTHON) -m venv $(@D)
