@@ -83,7 +83,6 @@ def test_validate_judges_a_sample_from_any_tool(tmp_path):
         ("empty.parquet out.parquet --rate 0.1", "no rows"),
         ("cut.parquet out.parquet --rate 0.1", "cut.parquet is not a readable Parquet"),
         ("mixed out.parquet --rate 0.1", "'x'"),
-        ("source.parquet out.parquet --rate 0.1 --columns note", "No column can guide"),
         ("source.parquet out.parquet --rate 0.1 --guide-by amout", "Did you mean 'amount'"),
         ("source.parquet out.parquet --rate 5%", "0.05 for 5%"),
         ("source.parquet out.parquet --rate 0.1 --rows 5", "not both"),

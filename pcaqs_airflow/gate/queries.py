@@ -96,8 +96,10 @@ def _answers(
             count = summary.cells[place, 1:].sum(keepdims=True)
             mean, variance = moments(place, count, *summary.totals[place, :, None])
             present = np.minimum(count / total, 1)
-            spread = total * np.sqrt(present * (variance + (1 - present) * mean**2))
-            yield ("total", column.label, None, 1.0), factor * count * np.nan_to_num(mean), spread
+            with np.errstate(over="ignore", invalid="ignore"):  # Values may be near 1e308.
+                spread = total * np.sqrt(present * (variance + (1 - present) * mean**2))
+                answer = factor * count * np.nan_to_num(mean)
+            yield ("total", column.label, None, 1.0), answer, spread
 
     for group, by in enumerate(bins.grouping.tolist()):
         grouping = columns[by]

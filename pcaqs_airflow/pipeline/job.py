@@ -110,7 +110,10 @@ class Job:
         The run whose sample the destination holds comes first, unless each run replaces only its
         own partitions. A run that is published already and is being repeated finds itself here.
         """
-        marker = self.published_marker() if self.settings.replace != "partitions" else None
+        # A task that inherits its options is not given the destination's password.
+        hidden = HIDDEN in (self.settings.destination or "")
+        whole = self.settings.replace != "partitions"
+        marker = self.published_marker() if whole and not hidden else None
         return published_runs(self.run.workdir, self.run.job, start=marker.run if marker else None)
 
     def begin(self, stage: str) -> StageAttempt:

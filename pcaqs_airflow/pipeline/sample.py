@@ -14,7 +14,8 @@ from pcaqs_airflow.core.allocation import Counts
 from pcaqs_airflow.io.scratch import ScratchTable
 from pcaqs_airflow.io.table import Chunk, Table
 from pcaqs_airflow.pipeline import artifacts
-from pcaqs_airflow.pipeline.destination import begin_staging, check_destination
+from pcaqs_airflow.pipeline.destination import begin_staging
+from pcaqs_airflow.pipeline.guards import check_fits_one_file
 from pcaqs_airflow.pipeline.job import Job, StageAttempt
 from pcaqs_airflow.sampling.checks import sample_schema
 from pcaqs_airflow.sampling.classes import Classes
@@ -38,10 +39,11 @@ def sample(job: Job) -> dict[str, Any]:
     if design.weight_column or settings.weighted:
         design = replace(design, weight_column=settings.weights_name)
     schema = sample_schema(table.schema, settings, bool(design.weight_column))
-    check_destination(job, schema, design.rows)
 
     context = _context(attempt)
     classes, staging = context.profile.classes, begin_staging(job, schema)
+    if staging.single_file:
+        check_fits_one_file(job, design.rows, len(schema))
     emit, sampled = staging.emit, np.zeros(len(classes.hashes), np.int64)
     try:
         drawn = _finish(attempt, table, candidates, context)

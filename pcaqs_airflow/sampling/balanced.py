@@ -38,6 +38,8 @@ _USUAL_HALVINGS, _MOST_HALVINGS = 4, 6
 _AMPLE_SURVIVORS = 16
 _POOL_THINNING = 4
 _FEW_CHUNKS = 8
+_RARE_ROWS = 16  # Of a group, in one chunk.
+_MOST_WAITING = 1 / 8  # Of all rows.
 
 
 @dataclass(frozen=True)
@@ -195,6 +197,13 @@ def _shares(
     held = tallies.totals(len(groups.quotas)) * (groups.quotas > 0)
     kept = surviving_rows(held, groups.quotas, len(table.chunk_sizes), pooled=level > 0)
     rng = stream(context.config.seed, f"{context.folder} shares", level)
+    if not level and len(held) > 1 and len(table.chunk_sizes) > 1:
+        # A chunk has too few rows of a rare group to balance them, so they wait for the pools.
+        waiting = np.where(
+            groups.quotas > 1, np.minimum(held, _RARE_ROWS * len(table.chunk_sizes)), 0
+        )
+        if np.maximum(waiting - kept, 0).sum() <= held.sum() * _MOST_WAITING:
+            kept = np.maximum(kept, waiting)
     return tallies.share_out(kept, rng), max(kept.sum() / max(groups.quotas.sum(), 1), 1)
 
 
