@@ -161,7 +161,7 @@ def test_draws_that_span_shards_give_the_threads_rows(cluster, lake, options):
 def test_a_refresh_gives_the_threads_rows(cluster, lake):
     options = {"rows": 600, "key": "id", "incremental": True, "accept_drift": True}
     for name in ("spark", "threads"):
-        run_job(job_in(lake, name, **options))
+        run_job(job_in(lake, name, **options, full_refresh=True))
     lake.fs.mv(f"{lake.bucket}/source/0.parquet", f"{lake.bucket}/source/moved.parquet")
     with lake.fs.open(f"{lake.bucket}/source/new.parquet", "wb") as file:
         new = mixed_table(3000, seed=1, first_id=12_000)
