@@ -11,7 +11,7 @@ warehouses_venv := $(or $(VENV),.venv-warehouses)
 emulators = .venv-emulators/fakesnow/.installed .venv-emulators/bqemulator/.installed
 installed = $(if $(VENV),,$(1)/.installed)
 pytest = bin/python -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
-lowest_tests = tests/provider tests/pipeline/test_pipeline.py tests/io/test_every_system.py
+lowest_tests = tests/provider tests/pipeline/test_pipeline.py tests/pipeline/test_any_table.py tests/io/test_every_system.py
 
 .PHONY: help demo check test test-lowest test-warehouses clean
 

@@ -25,6 +25,10 @@ class DestinationError(PcaqsError):
     """The destination cannot or may not take the sample."""
 
 
+class ConcurrentRefreshError(DestinationError):
+    """Another sample was published after this incremental run began."""
+
+
 class ArtifactError(PcaqsError):
     """A file of the run is missing, damaged or out of date."""
 

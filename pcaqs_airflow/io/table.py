@@ -143,7 +143,10 @@ def _take_views(column: pa.Array, rows: pa.Array) -> pa.Array:
     )
     valid = column.is_valid().take(rows).fill_null(False).buffers()[1]
     shared = pa.Array.from_buffers(column.type, len(rows), [valid, taken, *text])
-    return shared.cast(pa.large_binary()).cast(column.type)
+    copied = shared.cast(pa.large_binary()).cast(column.type)
+    # If all text fits in the views, Arrow 23 leaves a null buffer, on which its IPC writer crashes.
+    valid, taken, *text = copied.buffers()
+    return pa.Array.from_buffers(column.type, len(rows), [valid, taken, *filter(None, text)])
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
@@ -9,12 +10,16 @@ from typing import Any
 
 from pcaqs_airflow.config import STAGES
 from pcaqs_airflow.engines import in_use
-from pcaqs_airflow.errors import PcaqsError
+from pcaqs_airflow.errors import ConcurrentRefreshError, PcaqsError
 from pcaqs_airflow.pipeline.job import Job
 
 __all__ = ["Job", "StageRunner", "run_job", "run_stage"]
 
 StageRunner = Callable[[Job, str], dict[str, Any]]
+
+_MOST_RESTARTS = 3
+
+log = logging.getLogger(__name__)
 
 
 def run_stage(job: Job, stage: str) -> dict[str, Any]:
@@ -35,8 +40,18 @@ def run_job(job: Job, run: StageRunner = run_stage) -> dict[str, Any]:
     job.settings.require_whole_job()
     try:
         with in_use(job.engine):
-            return [run(job, stage) for stage in STAGES][-1]
+            return _run_stages(job, run, _MOST_RESTARTS)
     except BaseException:
         with suppress(Exception):  # A retry starts from the first stage, so nothing needs them.
             job.run.remove_source_rows()
         raise
+
+
+def _run_stages(job: Job, run: StageRunner, restarts: int) -> dict[str, Any]:
+    try:
+        return [run(job, stage) for stage in STAGES][-1]
+    except ConcurrentRefreshError:
+        if not restarts:
+            raise
+    log.info("Another run has published meanwhile. Starting again, to keep its rows.")
+    return _run_stages(job, run, restarts - 1)

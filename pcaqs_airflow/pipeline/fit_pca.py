@@ -48,8 +48,8 @@ def fit_pca(job: Job) -> dict[str, Any]:
     suite_entries(settings, job.connections)
     source = open_source(settings, job.connections)
     check_source_is_spared(job, source)
-    if settings.destination:
-        check_may_replace(job, job.sink.existing_output())
+    existing = job.sink.existing_output() if settings.destination else None
+    check_may_replace(job, existing)
     base = incremental.find_base(job)
 
     attempt = job.begin("fit_pca")
@@ -95,6 +95,7 @@ def fit_pca(job: Job) -> dict[str, Any]:
         "source_id": source_id(job),
         "source_version": table.snapshot.version,
         **(base.facts if base else {}),
+        **incremental.starting_point(job, existing),
     }
     if is_database(settings.require("source")):
         copied = sum(piece.rows for piece in table.pieces if not piece.carried)

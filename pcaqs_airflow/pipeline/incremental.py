@@ -10,8 +10,9 @@ import numpy as np
 
 from pcaqs_airflow.config import SamplingConfig
 from pcaqs_airflow.core.design import Pilot
-from pcaqs_airflow.errors import ArtifactError, SettingsError
+from pcaqs_airflow.errors import ArtifactError, ConcurrentRefreshError, SettingsError
 from pcaqs_airflow.io.registry import is_database
+from pcaqs_airflow.io.sink import ExistingOutput
 from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable
 from pcaqs_airflow.io.source import Source
 from pcaqs_airflow.io.table import row_count
@@ -162,6 +163,26 @@ def load_published(attempt: StageAttempt, table: SnapshotTable) -> Published | N
     return Published(
         base.state, base.folder.store("assign_strata"), base.intact_batches(table, job.settings)
     )
+
+
+def starting_point(job: Job, existing: ExistingOutput | None) -> dict[str, Any]:
+    """The fact that says which sample the destination held when a refresh began."""
+    if not job.settings.incremental or job.settings.full_refresh:
+        return {}
+    return {"base_sample": existing.marker.sample_id if existing and existing.marker else None}
+
+
+def check_base_is_published(attempt: StageAttempt, existing: ExistingOutput | None) -> None:
+    """Raise if publishing would drop the rows of a sample that this refresh has never seen."""
+    facts, held = attempt.earlier["fit_pca"].facts, existing and existing.marker
+    if "base_sample" not in facts or not held or held.run == attempt.job.run.name:
+        return
+    if held.sample_id != facts["base_sample"]:
+        raise ConcurrentRefreshError(
+            f"The sample of {held.run} was published after this run began, and this run does not "
+            "keep its rows. The destination is untouched. Clear the fit_pca task and those after "
+            "it, or wait for the next run. To keep runs apart, set max_active_runs=1 on the DAG."
+        )
 
 
 def _published_folder(job: Job) -> RunFolder | None:

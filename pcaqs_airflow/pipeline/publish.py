@@ -10,7 +10,7 @@ from pcaqs_airflow.errors import GateRefusedError
 from pcaqs_airflow.io.registry import destination_name, open_source
 from pcaqs_airflow.io.sink import ExistingOutput, PublicationMarker, Replacement, StagedSample
 from pcaqs_airflow.io.table_state import WHOLE_TABLE
-from pcaqs_airflow.pipeline import guards
+from pcaqs_airflow.pipeline import guards, incremental
 from pcaqs_airflow.pipeline.job import Job
 from pcaqs_airflow.runs.publications import record_publication
 from pcaqs_airflow.runs.staging import load_staged, pin
@@ -43,6 +43,7 @@ def publish(job: Job) -> dict[str, Any]:
         guards.check_is_ours(job, existing, own.source)
         if existing and any(guards.is_newer(job, held, own) for held in existing.markers):
             return False
+        incremental.check_base_is_published(attempt, existing)
         guards.check_erases_no_partitions(job, existing)
         return True
 

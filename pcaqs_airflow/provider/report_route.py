@@ -43,6 +43,7 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
 }
+_INCOMPLETE = "This address is incomplete. Copy the whole link again."
 _EXPLANATION = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>No report</title>
 <body style="font: 1rem/1.5 system-ui; max-width: 40em; margin: 4em auto; word-wrap: break-word">
@@ -56,8 +57,9 @@ app = FastAPI(
 @app.exception_handler(HTTPException)
 def explain(request: Request, error: HTTPException) -> Response:
     """People open these URLs in a browser, so a failure is the login page or a plain page."""
-    path = ROUTE.format(dag_id=quote(request.path_params.get("dag_id", "")))
-    page = f"{base_url()}{URL_PREFIX}{path}?{request.url.query}"
+    # Airflow 3.1 passes `next` on without escaping it, which would cut a query at its first "&".
+    dag_id, query = quote(request.path_params.get("dag_id", "")), request.url.query.encode().hex()
+    page = f"{base_url()}{URL_PREFIX}{ROUTE.format(dag_id=dag_id)}/after-login/{query}"
     login = f"{base_url()}/api/v2/auth/login?{urlencode({'next': page})}"
     if error.status_code == 401 and "authorization" not in request.headers:
         return RedirectResponse(login, headers=_HEADERS)
@@ -65,6 +67,17 @@ def explain(request: Request, error: HTTPException) -> Response:
     if error.status_code in (401, 403):
         text = f'You may not read this DAG\'s logs. <a href="{escape(login)}">Log in</a> again.'
     return HTMLResponse(_EXPLANATION.format(text=text), error.status_code, _HEADERS)
+
+
+@app.get(ROUTE + "/after-login/{query}")
+def after_login(dag_id: str, query: str) -> RedirectResponse:
+    """Go back to the report whose query `explain` wrote in hexadecimal."""
+    try:
+        fields = parse_qsl(bytes.fromhex(query).decode())
+    except ValueError:
+        raise HTTPException(404, _INCOMPLETE) from None
+    page = f"{base_url()}{URL_PREFIX}{ROUTE.format(dag_id=quote(dag_id))}?{urlencode(fields)}"
+    return RedirectResponse(page, headers=_HEADERS)
 
 
 @app.get(ROUTE)
@@ -81,7 +94,7 @@ def report(
 ) -> HTMLResponse:
     """The report with this checksum. Links of release 0.2.0 name no folder and no checksum."""
     if not (run_id and task_id and re.fullmatch("([0-9a-f]{64})?", sha256)):
-        raise HTTPException(404, "This address is incomplete. Copy the whole link again.")
+        raise HTTPException(404, _INCOMPLETE)
     link = _stored_link(
         dag_ids=dag_id,
         run_id=run_id,
@@ -123,6 +136,8 @@ def _stored_link(**filters: Any) -> str:
     with create_session() as session:
         stored = session.scalars(query.limit(1)).first()
         link = stored.value if stored else ""
-    with suppress(ValueError, TypeError):  # Some versions of Airflow store it as JSON text.
-        link = json.loads(link)
+    # Some versions of Airflow store it as JSON text, and encode that once more when it is edited.
+    with suppress(ValueError, TypeError):
+        while True:
+            link = json.loads(link)
     return link if isinstance(link, str) else ""

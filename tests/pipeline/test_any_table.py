@@ -73,6 +73,7 @@ def same(first, second):
 )
 @example(pa.table({"row": [0], **{name: [1.0] for name in NAMES}}), 1, 3, 0.5, {})
 @example(pa.table({"row": [0, 1, 2], **{n: [1e308, -1e308, 0] for n in NAMES}}), 2, 3, 0.5, {})
+@example(pa.table({"row": [0, 1], "short": pa.array("ab", pa.string_view())}), 1, 3, 0.5, {})
 def test_the_sample_is_exactly_some_of_the_sources_rows(table, files, group_rows, rate, method):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr("pcaqs_airflow.io.table._CHUNK_ROWS", 64)

@@ -9,7 +9,14 @@ import pytest
 from scipy import stats
 
 import pcaqs_airflow
-from pcaqs_airflow.errors import ArtifactError, GateRefusedError, SettingsError, SourceError
+from pcaqs_airflow.errors import (
+    ArtifactError,
+    ConcurrentRefreshError,
+    GateRefusedError,
+    SettingsError,
+    SourceError,
+)
+from pcaqs_airflow.pipeline import run_job, run_stage
 from pcaqs_airflow.sampling.incremental.units import carry_over
 from tests.samples import mixed_table, open_job, run_stages
 
@@ -290,6 +297,29 @@ def test_a_refused_run_leaves_the_state_as_it_was(tmp_path):
     after = lake.run()
     assert ids(before) < ids(after)
     assert len(after) == 240
+
+
+@pytest.mark.parametrize("is_first_run", [False, True])
+def test_a_refresh_keeps_the_rows_of_one_that_overtook_it(tmp_path, is_first_run):
+    lake, overtaking = Lake(tmp_path, job="daily"), []
+    if not is_first_run:
+        lake.run(as_of="2020-01-01")
+    lake.add(3)
+
+    def run_with_a_rival(job, stage):
+        if stage == "publish" and not overtaking:
+            lake.add(4)
+            overtaking.append(lake.run(as_of="2020-01-02"))
+            with pytest.raises(ConcurrentRefreshError, match="Clear the fit_pca task"):
+                run_stage(job, stage)
+            assert ids(pd.read_parquet(lake.options["destination"])) == ids(overtaking[0])
+            lake.add(5)
+        return run_stage(job, stage)
+
+    result = run_job(open_job("daily/slow", **lake.options, as_of="2020-01-03"), run_with_a_rival)
+
+    assert result["published"]
+    assert ids(overtaking[0]) < ids(pd.read_parquet(lake.options["destination"]))
 
 
 def test_rows_are_never_reshuffled_in_silence(tmp_path):
