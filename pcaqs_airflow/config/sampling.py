@@ -205,6 +205,11 @@ class SamplingConfig(Config):
         return self.group_by or tuple(self.follow_on or ())
 
     @property
+    def identifying_columns(self) -> frozenset[str]:
+        """The columns that name rows or entities. No report or message shows their values."""
+        return frozenset([*self.key, *self.entity_columns])
+
+    @property
     def unit(self) -> str:
         """What the size counts."""
         return "entities" if self.entity_columns else "rows"

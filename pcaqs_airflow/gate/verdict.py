@@ -129,10 +129,11 @@ class Gate:
                     f"{option}={name!r} must name a column that the sample has and the source "
                     "lacks. Correct the name, or leave it out."
                 )
-        private = frozenset([*sampling.key, *sampling.group_by, *(sampling.follow_on or ())])
         weights = design.weight_column if design else sampling.weights_name
         columns = weights, (design or sampling).split_column
-        return examine(reference, sample, self.engine, *columns, design, private)
+        return examine(
+            reference, sample, self.engine, *columns, design, sampling.identifying_columns
+        )
 
 
 def _gain(examination: Examination) -> float | None:

@@ -154,7 +154,7 @@ def check_source(
         settings.stratify_by,
         own.moment.timestamp(),
     )
-    table = SourceTable.of(reference, settings.target, [*settings.key, *settings.group_by])
+    table = SourceTable.of(reference, settings.target, settings.identifying_columns)
     seen, past = None, None
     if any(file.name == SOURCE_RECORD for file in attempt.earlier["assign_strata"].files):
         record = attempt.load("assign_strata", SOURCE_RECORD, SourceRecord)

@@ -13,8 +13,11 @@ import pandas as pd
 import pytest
 
 import pcaqs_airflow
+from pcaqs_airflow.config import STAGES
 from pcaqs_airflow.errors import GateRefusedError, SettingsError
 from pcaqs_airflow.gate.report.model import Report
+from pcaqs_airflow.pipeline import Job, run_stage
+from tests.io.support import CONNECTIONS
 from tests.source_checks.payments import week
 
 
@@ -170,3 +173,30 @@ def test_the_expectation_works_from_a_baseline_uri(source):
         result = batch.validate(expectation)
         assert result.success == (factor == 1)
     assert "median 'amount'" in result.result["details"]["reasons"][0]
+
+
+def test_the_keys_of_a_followed_sample_are_not_shown(tmp_path):
+    rng = np.random.default_rng(0)
+    accounts = rng.integers(70_000, 70_400, 4000)
+    pd.DataFrame({"account": accounts, "x": rng.normal(size=4000)}).to_parquet(tmp_path / "in.pq")
+    followed = pd.DataFrame({"account": rng.choice(np.unique(accounts), 100, replace=False)})
+    followed.to_parquet(tmp_path / "accounts.parquet")
+    options = {"follow": tmp_path / "accounts.parquet", "follow_on": "account", "workdir": tmp_path}
+    for _ in range(2):
+        result = pcaqs_airflow.run(tmp_path / "in.pq", tmp_path / "out.parquet", **options)
+    trends = {column.name: column.trend.statistic for column in report_of(result).drift.columns}
+    assert trends == {"account": "change from the batch before", "x": "median"}
+
+
+def test_drift_is_checked_when_only_the_last_stage_knows_the_destination(source):
+    def run(name):
+        options = {"source": source.folder / "weeks", "workdir": source.folder / "runs"}
+        for stage in STAGES:
+            own = {"destination": source.folder / "sample.parquet"} if stage == "publish" else {}
+            job = Job.open({**options, **own, "rate": 0.05}, f"job/{name}", CONNECTIONS)
+            run_stage(job, stage)
+
+    run("first")
+    source.write(8, times(week(8, 1000), 100))
+    with pytest.raises(GateRefusedError, match="has the unit changed"):
+        run("second")
