@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import json
 from datetime import UTC, date, datetime
@@ -451,3 +452,22 @@ def test_a_damaged_archive_is_a_permanent_error(read, name):
     for damaged in (packed[:30], b"not gzip at all"):
         with pytest.raises(SourceError):
             read(damaged, name)
+
+
+def test_a_manifest_beside_json_files_adds_no_row(bench, tmp_path):
+    (tmp_path / "part-0.jsonl").write_text('{"n": 1}\n{"n": 2}\n')
+    (tmp_path / "manifest.json").write_text('{"entries": 1}')
+    assert bench.read(tmp_path).to_pydict() == {"n": [1, 2]}
+    (tmp_path / "part-0.jsonl").rename(tmp_path / "part-0.json")
+    with pytest.raises(SourceError, match=r"manifest\.json have no column in common"):
+        bench.read(tmp_path)
+    (tmp_path / "manifest.json").write_text('{"n": 3}')  # Data may have such a name.
+    assert bench.read(tmp_path).to_pydict() == {"n": [3, 1, 2]}
+
+
+def test_a_file_in_another_compression_is_not_left_out(bench, tmp_path):
+    (tmp_path / "new.csv").write_text("n,m\n1,2\n")
+    (tmp_path / "old.csv.bz2").write_bytes(bz2.compress(b"n,m\n3,4\n"))
+    with pytest.raises(SourceError, match=r"old\.csv\.bz2 may hold rows"):
+        bench.read(tmp_path)
+    assert bench.read(tmp_path / "*.csv").to_pydict() == {"n": [1], "m": [2]}

@@ -21,9 +21,15 @@ _SUFFIXES = {
 }
 _FORMAT_OF_SUFFIX = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes}
 _PROBABLY_CSV = {".txt", ".data", ".dat"}
+_UNREADABLE_PACKING = re.compile(r"(\.\w+)\.(bz2|xz|lz4|snappy|deflate|br|zip|7z)$")
 _NOTE = re.compile(
     r"manifest|^(_?metadata|schema|dataset_info|state|licen[cs]e|readme|notice)(\.|$)"
 )
+
+
+def is_named_as_a_note(path: str) -> bool:
+    """Whether writers give this name to manifests and the like. Data may have it too."""
+    return bool(_NOTE.search(path.rpartition("/")[2].lower()))
 
 
 def split_by_format(files: Files, named: object, where: FileSet) -> tuple[str, Files]:
@@ -33,7 +39,7 @@ def split_by_format(files: Files, named: object, where: FileSet) -> tuple[str, F
     names = {path: re.sub(r"\.(gz|zst)$", "", path.rpartition("/")[2].lower()) for path in files}
     suffixes = {path: PurePosixPath(name).suffix for path, name in names.items()}
     formats = {path: _FORMAT_OF_SUFFIX.get(suffix) for path, suffix in suffixes.items()}
-    notes = {p for p in files if _NOTE.search(names[p]) and formats[p] not in FORMAT_NAMES}
+    notes = {p for p in files if is_named_as_a_note(p) and formats[p] not in FORMAT_NAMES}
     # Hive, Athena and Redshift write data files that have a number and no suffix.
     unsure = {p for p in files if not suffixes[p] and not re.search(r"\d", names[p])}
     doubtful = notes | unsure
@@ -53,9 +59,17 @@ def split_by_format(files: Files, named: object, where: FileSet) -> tuple[str, F
         largest = max(sure, key=lambda path: files[path]["size"])
         chosen = format_by_content(where.base.at(largest)) or "parquet"
 
+    data_suffixes = {suffixes[path] for path in sure}
+
     def is_data(path: str) -> bool:
-        if formats[path] == chosen:
-            return True
+        if formats[path] == chosen:  # Yet manifest.json beside .jsonl files is a note.
+            return path not in notes or suffixes[path] in data_suffixes or chosen not in examples
+        packed = _UNREADABLE_PACKING.search(names[path])
+        if packed and _FORMAT_OF_SUFFIX.get(packed[1]) == chosen:
+            raise SourceError(
+                f"{where.base.at(path)} may hold rows, but its compression cannot be read. "
+                f"Unpack it, or leave it out with a glob, such as *{packed[1]}."
+            )
         if chosen in examples and suffixes[path]:
             return False
         if path not in doubtful:

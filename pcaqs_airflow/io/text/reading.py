@@ -17,6 +17,8 @@ from duckdb import list_type, map_type, sqltype, struct_type
 from pcaqs_airflow.errors import SettingsError, SourceError
 from pcaqs_airflow.io.address import check_option_names
 from pcaqs_airflow.io.duckdb.connection import BATCH_ROWS, Connection
+from pcaqs_airflow.io.files.formats import is_named_as_a_note
+from pcaqs_airflow.io.parquet.unifying import check_related
 from pcaqs_airflow.io.retyping import leaf_values
 from pcaqs_airflow.storage import Location
 
@@ -115,16 +117,25 @@ class JsonFiles:
     def __init__(self, reader: Reader, paths: list[str]) -> None:
         self.reader, self.options = reader, dict(reader.given)
         self.types = self.options.pop("types", {})
-        splitting = {name: value for name, value in self.options.items() if "format" not in name}
-        lines = reader.query("read_json_objects", paths, splitting)
-        keys = json.loads(lines.aggregate("json_group_structure(json)").fetchall()[0][0] or "0")
-        if not isinstance(keys, dict) or len({key.lower() for key in keys}) < len(keys):
-            raise SourceError(f"{reader.root} must hold objects, with no key in two letter cases.")
+        notes = list(filter(is_named_as_a_note, paths))
+        if notes and (data := [path for path in paths if path not in notes]):
+            check_related({path: list(self._structure([path])) for path in [data[0], *notes]}, [])
+        keys = self._structure(paths)
         self.strings = {key for key, kind in keys.items() if kind == "VARCHAR"}
         nested = {
             key: _nested_type(kind) for key, kind in keys.items() if not isinstance(kind, str)
         }
         self.columns = {key: str((nested | self.types).get(key, "VARCHAR")) for key in keys}
+
+    def _structure(self, paths: list[str]) -> dict[str, Any]:
+        """The type, or the nested shape, of each key in these files."""
+        splitting = {name: value for name, value in self.options.items() if "format" not in name}
+        lines = self.reader.query("read_json_objects", paths, splitting)
+        keys = json.loads(lines.aggregate("json_group_structure(json)").fetchall()[0][0] or "0")
+        if not isinstance(keys, dict) or len({key.lower() for key in keys}) < len(keys):
+            place = self.reader.root.at(paths[0]) if len(paths) == 1 else self.reader.root
+            raise SourceError(f"{place} must hold objects, with no key in two letter cases.")
+        return keys
 
     def batches(self, path: str, _: object) -> Iterator[pa.RecordBatch]:
         """One file's rows. Values that are not nested come as text."""
