@@ -106,6 +106,16 @@ def test_bad_yaml(tmp_path, text, message):
 
 def test_a_set_of_names_has_one_order_in_every_process():
     assert Settings.parse({"exclude": set("hgfedcba")}).exclude == tuple("abcdefgh")
+    assert Settings.parse({"params": {"a": set("hgfedcba")}}).params == {"a": list("abcdefgh")}
+
+
+@pytest.mark.parametrize("code", ["NO", "0123", "12:30", "0x1F"])
+def test_yaml_never_changes_a_parameter(tmp_path, code):
+    (tmp_path / "job.yaml").write_text(f"params:\n  codes: [SE, {code}]")
+    with pytest.raises(SettingsError, match=r"line 2 .* quotes"):
+        load_settings(tmp_path / "job.yaml")
+    (tmp_path / "job.yaml").write_text(f"params: {{codes: ['{code}', 0, 0.5, 10, true]}}")
+    assert load_settings(tmp_path / "job.yaml")["params"] == {"codes": [code, 0, 0.5, 10, True]}
 
 
 def test_a_table_given_as_a_location_is_not_shown():

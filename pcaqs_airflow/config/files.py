@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from pcaqs_airflow.config.job import OPTIONS, check_names
 from pcaqs_airflow.errors import SettingsError
+
+_AMBIGUOUS = re.compile(r"yes|no|on|off|[-+]?0\w+|.*:.*", re.IGNORECASE)
 
 
 def load_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -34,9 +37,24 @@ def load_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
         check_names([name])
         if name in options:
             raise SettingsError(f"{path} sets {name} twice. Keep one.")
+        if name == "params":
+            _check_unambiguous(node, path)
         typed = OPTIONS[name].private or name == "suite"
         options[name] = yaml.SafeLoader("").construct_document(node) if typed else _as_text(node)
     return options
+
+
+def _check_unambiguous(node: Any, path: str | os.PathLike[str]) -> None:
+    """YAML reads the country `NO` as false, the code `0123` as 83, and `12:30` as 750."""
+    if node.id != "scalar":
+        for item in node.value:
+            _check_unambiguous(item[1] if node.id == "mapping" else item, path)
+    elif node.tag.endswith((":bool", ":int", ":float")) and _AMBIGUOUS.fullmatch(node.value):
+        raise SettingsError(
+            f"In {path}, YAML would not read the value of params at line "
+            f"{node.start_mark.line + 1} as it is written. Put it in quotes if it is text. "
+            "Otherwise write true, false or a plain number."
+        )
 
 
 def _as_text(node: Any) -> Any:

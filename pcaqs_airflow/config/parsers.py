@@ -151,6 +151,11 @@ class Pairs:
             raise ValueError(f"a mapping in which each value is {error}") from None
 
 
+def parameter(value: Any) -> Any:
+    """A set becomes a sorted list, since its own order differs from one process to the next."""
+    return sorted(value, key=repr) if isinstance(value, set | frozenset) else value
+
+
 def name_pairs(value: Any) -> dict[str, str]:
     """A mapping between names. A plain list of names maps each name to itself."""
     is_mapping = isinstance(value, str) and ("=" in value or value.lstrip().startswith("{"))

@@ -26,7 +26,7 @@ class SourceConfig(Config):
         FIT, parse.text, "A SQL row filter, with :name for each of params.", private=True
     )
     params: Mapping[str, Any] | None = option(
-        FIT, parse.Pairs(), "Values bound to :name in where and query.", private=True
+        FIT, parse.Pairs(parse.parameter), "Values bound to :name in where and query.", private=True
     )
     read_options: Mapping[str, Any] | None = option(
         FIT, parse.Pairs(), "Options for the source's reader.", private=True
