@@ -32,6 +32,7 @@ class PublicationRecord:
         layout: The columns by which the table is partitioned.
         partitions: The marker of each partition. None means that all of them have `marker`.
         checksums: A checksum of each partition, where the destination keeps no history.
+        null_columns: The columns that no checksum covers, and that the commit left all null.
     """
 
     marker: PublicationMarker
@@ -40,6 +41,7 @@ class PublicationRecord:
     layout: Sequence[str] = ()
     partitions: Mapping[str, PublicationMarker] | None = None
     checksums: Mapping[str, str] = field(default_factory=dict)
+    null_columns: Sequence[str] = ()
 
     def to_json(self) -> str:
         """One line, without the fields that are empty."""
@@ -62,7 +64,8 @@ class PublicationRecord:
         except (ValueError, KeyError, TypeError, AttributeError):
             return None
         lists = fields.get("columns"), fields.get("users_columns", ()), fields.get("layout", ())
-        return cls(marker, *lists, partitions, fields.get("checksums", {}))
+        checks = fields.get("checksums", {}), fields.get("null_columns", ())
+        return cls(marker, *lists, partitions, *checks)
 
 
 @dataclass(frozen=True)

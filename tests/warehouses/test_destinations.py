@@ -82,6 +82,16 @@ def test_what_is_not_ours_is_seen_and_kept(bench, engine):
     assert not source(engine.table("t2")).covers(sink(uri).place)
 
 
+@on("snowflake", "bigquery")  # Spark's Parquet tables take no UPDATE.
+def test_values_put_in_a_column_that_the_sample_lacks_are_not_ours(bench, engine):
+    uri = engine.table("t")
+    engine.run("CREATE TABLE @t (x BIGINT, note TEXT)")
+    sample = bench.publish(uri, {"x": [1, 2]})
+    assert sink(uri).existing_output().marker == sample.marker
+    engine.run("UPDATE @t SET note = 'checked' WHERE x = 1")
+    assert sink(uri).existing_output().marker is None
+
+
 @on("sqlite")
 def test_another_warehouse_needs_load_sql(engine):
     with pytest.raises(SettingsError, match="give load_sql"):

@@ -141,7 +141,14 @@ class _Table:
             if (names := _hashed_columns(record)) <= self.types.keys()
             and self.loader.checksum(self.parts, names) == record.checksums.get(WHOLE_TABLE)
         )
-        return TableState(next(matching, None), list(self.types), rows={WHOLE_TABLE: count})
+        found, rows = next(matching, None), {WHOLE_TABLE: count}
+        were_null = [name for name in found.null_columns if name in self.types] if found else []
+        changed = rows if self._all_null(were_null) != were_null else ()
+        return TableState(found, list(self.types), rows=rows, changed=changed)
+
+    def _all_null(self, names: list[str]) -> list[str]:
+        counts = self.loader.counts(self.parts, names)[1:] if names else []
+        return [name for name, count in zip(names, counts, strict=True) if not count]
 
     def replace(
         self,
@@ -179,6 +186,10 @@ class _Table:
                 loader.driver.run(f"ALTER TABLE {loader.name(self.parts)} ADD COLUMN {added}")
         with touching_rows():
             loader.overwrite(self.parts, columns, query)
+        # Only now is it known which other columns have no default, so that a value is someone's.
+        if null_columns := self._all_null(others):
+            record = replace(record, null_columns=null_columns)
+            loader.set_comment(self.parts, "\n".join([*users, _RECORD + record.to_json()]))
         return plan
 
 
