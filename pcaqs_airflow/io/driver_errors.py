@@ -13,6 +13,8 @@ from pcaqs_airflow.redaction import redact
 TRANSIENT_STATES = ("08", "40", "53", "55", "57", "58", "XX", "25P03")
 # Those for transactions, logins and privileges also have messages that quote no row.
 _VALUE_FREE_STATES = ("08", "25", "28", "40", "42501", "53", "55", "57")
+# These are for a value that does not fit its type, and for a row that breaks a constraint.
+_STATES_ABOUT_ROWS = ("22", "23")
 _MAY_QUOTE_ROWS = "pcaqs: the message may quote a row"
 
 
@@ -27,6 +29,11 @@ def sqlstate(error: BaseException) -> str | None:
     return state if isinstance(state, str) and len(state) == 5 else None
 
 
+def is_named(error: Exception, *names: str) -> bool:
+    """Whether `error` is of a class with one of `names`. Each driver defines its own classes."""
+    return any(kind.__name__ in names for kind in type(error).__mro__)
+
+
 @contextmanager
 def touching_rows() -> Iterator[None]:
     """Mark errors raised while a query runs, so that `translated` leaves their message out.
@@ -38,6 +45,18 @@ def touching_rows() -> Iterator[None]:
     except Exception as error:
         ours = isinstance(error, PcaqsError | TransientError)
         if not (ours or (sqlstate(error) or "").startswith(_VALUE_FREE_STATES)):
+            error.add_note(_MAY_QUOTE_ROWS)
+        raise
+
+
+@contextmanager
+def hiding_rejected_rows() -> Iterator[None]:
+    """Like `touching_rows`, for SQL that cannot be described first, so its mistakes must show."""
+    try:
+        yield
+    except Exception as error:
+        is_about_rows = (sqlstate(error) or "").startswith(_STATES_ABOUT_ROWS)
+        if is_about_rows or is_named(error, "DataError", "IntegrityError"):
             error.add_note(_MAY_QUOTE_ROWS)
         raise
 

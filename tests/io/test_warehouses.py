@@ -124,6 +124,20 @@ def test_load_sql_sees_the_file_and_is_run_again_by_a_retry(bench, maria):
     assert maria.rows("SELECT * FROM loaded") == [(sample.parts[0].sha256,)]
 
 
+def test_a_row_that_load_sql_rejects_is_not_quoted(bench, maria, tmp_path):
+    maria.run(
+        "CREATE TABLE staged (email VARCHAR(40))",
+        "INSERT INTO staged VALUES ('ann@example.com'), ('ann@example.com')",
+        "CREATE TABLE loaded (email VARCHAR(40) PRIMARY KEY)",
+    )
+    uri, sample = f"sql://wh?file={tmp_path}/sample.parquet", bench.stage({"x": [1]})
+    with pytest.raises(DestinationError, match="load_sql") as error:
+        sink(uri, load_sql="INSERT INTO loaded SELECT * FROM staged").publish(sample, always)
+    assert "ann@" not in str(error.value)
+    with pytest.raises(DestinationError, match="misspelled"):
+        sink(uri, load_sql="INSERT INTO loaded SELECT * FROM misspelled").publish(sample, always)
+
+
 def test_faults_are_sorted_and_hold_no_password(bench, maria, monkeypatch):
     maria.run("CREATE FUNCTION hang_up() RETURNS INT BEGIN KILL CONNECTION_ID(); RETURN 1; END")
     for query, kind in [

@@ -10,6 +10,7 @@ from pcaqs_airflow.config import OutputConfig
 from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.errors import DestinationError, SettingsError
 from pcaqs_airflow.io.address import Address
+from pcaqs_airflow.io.driver_errors import hiding_rejected_rows
 from pcaqs_airflow.io.parquet.writer import ParquetSink
 from pcaqs_airflow.io.sink import ExistingOutput, Replacement, ShouldWrite, Sink, StagedSample
 from pcaqs_airflow.io.sql.connection import Warehouse
@@ -65,6 +66,9 @@ class LoadingSink:
         # A retry finds its file in place, and cannot know whether the load was committed.
         existing = self.existing_output()
         if existing and existing.marker and existing.marker.sample_id == sample.marker.sample_id:
-            with self.warehouse.hook(DestinationError, "run load_sql") as hook:
+            with (
+                self.warehouse.hook(DestinationError, "run load_sql") as hook,
+                hiding_rejected_rows(),
+            ):
                 hook.run(statements, autocommit=False, split_statements=True)
         return done

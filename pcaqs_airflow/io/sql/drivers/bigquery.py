@@ -8,7 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from pcaqs_airflow.io.sql.drivers.dbapi import ArrowDriver, ResultColumn, is_named
+from pcaqs_airflow.io.driver_errors import is_named
+from pcaqs_airflow.io.sql.drivers.dbapi import ArrowDriver, ResultColumn
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,9 @@ from typing import Any
 import pyarrow as pa
 from sqlglot import exp
 
+from pcaqs_airflow.io.driver_errors import is_named
 from pcaqs_airflow.io.sql import statements as sql
-from pcaqs_airflow.io.sql.drivers.dbapi import ArrowDriver, ResultColumn, is_named
+from pcaqs_airflow.io.sql.drivers.dbapi import ArrowDriver, ResultColumn
 
 # In Arrow, some servers give these as bare numbers or bytes, so the query converts them.
 _CONVERSIONS = {

@@ -7,8 +7,8 @@ from contextlib import closing
 
 import pyarrow as pa
 
-from pcaqs_airflow.io.driver_errors import TRANSIENT_STATES
-from pcaqs_airflow.io.sql.drivers.dbapi import ArrowDriver, ResultColumn, is_named
+from pcaqs_airflow.io.driver_errors import TRANSIENT_STATES, is_named
+from pcaqs_airflow.io.sql.drivers.dbapi import ArrowDriver, ResultColumn
 
 _BATCH_ROWS = 65_536
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 from sqlglot import exp
 
 from pcaqs_airflow.errors import SourceError
-from pcaqs_airflow.io.driver_errors import TRANSIENT_STATES, sqlstate
+from pcaqs_airflow.io.driver_errors import TRANSIENT_STATES, is_named, sqlstate
 from pcaqs_airflow.io.sql import statements as sql
 from pcaqs_airflow.io.sql.values import to_array
 
@@ -157,11 +157,6 @@ class SQLiteDriver(Driver):
         disk = (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL)
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         return isinstance(error, sqlite3.Error) and code not in (*busy, *disk)
-
-
-def is_named(error: Exception, *names: str) -> bool:
-    """Whether `error` is of a class with one of `names`. Each driver defines its own classes."""
-    return any(kind.__name__ in names for kind in type(error).__mro__)
 
 
 def _array(field: pa.Field, values: Sequence[Any], so_far: pa.DataType) -> pa.Array:

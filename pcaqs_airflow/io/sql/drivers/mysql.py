@@ -7,7 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from pcaqs_airflow.io.sql.drivers.dbapi import Driver, is_named
+from pcaqs_airflow.io.driver_errors import is_named
+from pcaqs_airflow.io.sql.drivers.dbapi import Driver
 from pcaqs_airflow.io.sql.types import decimal_type
 
 # The keys are the protocol's codes for types. Text and bytes share codes, so they are left out.

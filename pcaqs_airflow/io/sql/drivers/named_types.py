@@ -5,8 +5,9 @@ from __future__ import annotations
 from contextlib import closing
 from typing import Any
 
+from pcaqs_airflow.io.driver_errors import is_named
 from pcaqs_airflow.io.sql import statements as sql
-from pcaqs_airflow.io.sql.drivers.dbapi import Driver, ResultColumn, is_named
+from pcaqs_airflow.io.sql.drivers.dbapi import Driver, ResultColumn
 from pcaqs_airflow.io.sql.types import arrow_type
 
 _SQL_SERVER_DEADLOCK = 1205
