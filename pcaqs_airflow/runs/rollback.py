@@ -83,7 +83,8 @@ def _roll_back_partitions(
         return {**run.summary(), "destination": destination, "replaced": None}
 
     live = {held.run for held in present.markers} & {run.folder.name for run in runs}
-    entries = [e for e in record.publications(runs[0].folder.workdir, runs[0].job) if e.run in live]
+    recorded = record.publications(runs[0].folder.workdir, runs[0].job)
+    entries = [entry for entry in recorded if entry.run in live]
     last = _named(runs, max(entries, key=lambda entry: entry.recorded_at).run) if entries else None
     names = last.facts.get("replaced_runs") if last else None
     if last is None or names is None or not (names or len(present.markers) > 1):
@@ -93,13 +94,16 @@ def _roll_back_partitions(
             f"The last publication replaced the run {min(pruned)}, which has been pruned. "
             "Run the job again for those partitions, or name another run with --run."
         )
-    earlier = [_named(runs, name) for name in names]
+    # Where two of them have rows for a partition, the newer comes first, and its rows stay.
+    newest_first = dict.fromkeys([*(entry.run for entry in recorded), *names])
+    earlier = [_named(runs, name) for name in newest_first if name in names]
 
     def is_undone(existing: ExistingOutput | None) -> bool:
         return bool(existing and existing.marker and existing.marker.run == last.folder.name)
 
     for run in earlier:
         _restore(sink_for(run, "partitions"), _again(run), is_undone)
+    for run in reversed(earlier):
         record.record_publication(run.folder, destination)
     # The partitions that the run was the first to write had no rows before it.
     nothing = replace(_again(last), parts=[], rows=0, withdraws=last.folder.name)

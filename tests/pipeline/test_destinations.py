@@ -71,6 +71,18 @@ def test_a_daily_job_backfills_and_rolls_back_one_day_at_a_time(tmp_path, scheme
     assert lake.days() == {2: pinned(second), 3: pinned(third)}
 
 
+@pytest.mark.parametrize("names", ["abc", "bac"])
+def test_a_rollback_restores_the_later_of_two_runs_with_one_as_of(tmp_path, names):
+    lake = Lake(tmp_path, f"{tmp_path}/out")
+    options = {**DAILY, "as_of": "2020-02-01", "accept_drift": True}
+    lake.run(name=names[0], **options)
+    lake.run(2, name=names[1], **options)
+    before = lake.days()
+    lake.run(name=names[2], **options)
+    lake.roll_back()
+    assert lake.days() == before
+
+
 def test_by_default_one_day_never_erases_another(tmp_path):
     lake = Lake(tmp_path, f"delta://{tmp_path}/out")
     lake.run(1, partition_by="day")
