@@ -87,6 +87,29 @@ def test_manifests_and_notes_beside_the_files_are_not_data(bench, tmp_path, data
     assert numbers(bench, tmp_path) == [1, 2]
 
 
+def test_the_files_that_spark_adds_to_a_hive_table_are_data(bench, tmp_path):
+    write(tmp_path / "a.parquet", {"n": [1]})
+    write(tmp_path / "part-00000-5f1c.c000", {"n": [2]})
+    assert numbers(bench, tmp_path) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("where", "wanted"),
+    [("region <> 'DE'", [2, 3]), ("region = 'DE'", [1]), ("region = 'US'", [3])],
+)
+def test_where_tests_the_stored_column_and_not_its_folder(bench, tmp_path, where, wanted):
+    write(tmp_path / "region=EU/a.parquet", {"n": [1, 2], "region": ["DE", "FR"]})
+    write(tmp_path / "region=US/a.parquet", {"n": [3], "region": ["US"]})
+    assert bench.read(tmp_path, where=where)["n"].to_pylist() == wanted
+
+
+def test_folders_that_agree_with_the_stored_column_are_still_skipped(bench, tmp_path):
+    write(tmp_path / "on=true/day=2030-01-01/a.parquet", {"on": [True], "day": [date(2030, 1, 1)]})
+    write(tmp_path / "on=true/day=2030-01-02/a.parquet", {"n": [0]})
+    (tmp_path / "on=true/day=2030-01-02/a.parquet").write_text("damaged")
+    assert len(bench.read(tmp_path, where=""""on" AND day = '2030-01-01'""")) == 1
+
+
 def test_a_sound_file_of_another_format_is_not_called_damaged(bench, tmp_path):
     (tmp_path / "0000_part_00").write_text("n|m\n1|2\n")
     orc.write_table(pa.table({"n": [1]}), tmp_path / "orc.parquet")

@@ -21,6 +21,7 @@ _SUFFIXES = {
 }
 _FORMAT_OF_SUFFIX = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes}
 _PROBABLY_CSV = {".txt", ".data", ".dat"}
+_NOT_A_FORMAT = re.compile(r"\.(gz|zst|c\d{3})$")  # Spark ends a Hive table's files with .c000.
 _UNREADABLE_PACKING = re.compile(r"(\.\w+)\.(bz2|xz|lz4|snappy|deflate|br|zip|7z)$")
 _NOTE = re.compile(
     r"manifest|^(_?metadata|schema|dataset_info|state|licen[cs]e|readme|notice)(\.|$)"
@@ -36,7 +37,7 @@ def split_by_format(files: Files, named: object, where: FileSet) -> tuple[str, F
     """The files' format, and those files without the manifests and notes that lie beside them."""
     if named is not None and named not in _SUFFIXES:
         raise SettingsError(f"read_options has format={named!r}. Use: {', '.join(_SUFFIXES)}.")
-    names = {path: re.sub(r"\.(gz|zst)$", "", path.rpartition("/")[2].lower()) for path in files}
+    names = {path: _NOT_A_FORMAT.sub("", path.rpartition("/")[2].lower()) for path in files}
     suffixes = {path: PurePosixPath(name).suffix for path, name in names.items()}
     formats = {path: _FORMAT_OF_SUFFIX.get(suffix) for path, suffix in suffixes.items()}
     notes = {p for p in files if is_named_as_a_note(p) and formats[p] not in FORMAT_NAMES}

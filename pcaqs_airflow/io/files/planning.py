@@ -48,6 +48,7 @@ def take_snapshot(
     """Fix the rows and columns that a job reads. No file that `previous` knows is opened."""
     row_filter = open_filter(config)
     files = _in_matching_partitions(table, row_filter) if row_filter else table.files
+    mentioned = row_filter.mentioned if row_filter else ()
     row_filter = None if row_filter is None or row_filter.is_settled else row_filter
     mapping = digest(table.mapping)
     options = digest(config.columns, config.exclude, row_filter and row_filter.key(), mapping)
@@ -56,11 +57,12 @@ def take_snapshot(
     new = [file for file in files if origins[file.path] not in known]
     previous = previous if len(new) < len(files) else None
 
-    reader = FooterReader(
-        table.root, config, row_filter.mentioned if row_filter else (), table.mapping
-    )
+    reader = FooterReader(table.root, config, mentioned, table.mapping)
     # If no partition matches, one file must still tell the columns.
     footers = reader.read(new if files or table.schema is not None else table.files[:1], engine)
+    if misleading := _folders_unlike_their_rows(table, footers):
+        partitions = [column for column in table.partitions if column.name not in misleading]
+        return take_snapshot(replace(table, partitions=partitions), config, engine, previous)
     columns = TableColumns(table, config, row_filter, footers, previous)
     if previous and not columns.continue_those_of(previous):
         return take_snapshot(table, config, engine)
@@ -105,6 +107,25 @@ def _in_matching_partitions(table: TableFiles, row_filter: RowFilter) -> list[Da
     if not columns:
         return table.files
     return [table.files[index] for index in np.flatnonzero(row_filter.settle(pa.table(columns)))]
+
+
+def _folders_unlike_their_rows(table: TableFiles, footers: list[Footer]) -> set[str]:
+    """The partition columns that `where` reads, and that the files store with other values.
+
+    Such as times in `date=2030-01-31/`. The stored values are published, so they must decide.
+    """
+    names = {column.name for column in table.partitions} if table.schema is None else set()
+    return {
+        name
+        for footer in footers
+        for (_, name), stored in footer.statistics.items()
+        if name in names
+        and {_as_text(stored.least), _as_text(stored.most)} != {footer.piece.partition.get(name)}
+    }
+
+
+def _as_text(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _undeleted(table: TableFiles, footer: Footer) -> Footer:
