@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pcaqs_airflow.api import compare, plan, run, sample, split, write_reference
-    from pcaqs_airflow.config.files import load_settings
+    from pcaqs_airflow.config.yaml_file import load_settings
     from pcaqs_airflow.operators import DownsampleOperator
     from pcaqs_airflow.provider.task_group import DownsampleTaskGroup
 
@@ -27,7 +27,7 @@ __all__ = [
 _HOMES = {
     "DownsampleOperator": "operators",
     "DownsampleTaskGroup": "provider.task_group",
-    "load_settings": "config.files",
+    "load_settings": "config.yaml_file",
 }
 
 

@@ -11,7 +11,7 @@ from pcaqs_airflow.pipeline import Job, run_job, run_stage
 from pcaqs_airflow.runs.folder import FORMAT_VERSION
 from pcaqs_airflow.runs.history import list_runs
 from pcaqs_airflow.runs.prune import prune
-from pcaqs_airflow.runs.publications import last_publication
+from pcaqs_airflow.runs.publications import publications
 from pcaqs_airflow.runs.rollback import roll_back
 from pcaqs_airflow.storage import locate
 from tests.faults.targets import S3Connections
@@ -37,7 +37,7 @@ def test_history_lists_it_and_its_files_are_intact(connections):
     workdir = locate(OPTIONS["workdir"], connections)
     (run,) = list_runs(workdir)
     assert (run.folder.name, run.status, run.summary()["rows"]) == (RUN, "published", 50)
-    assert last_publication(workdir, run.job)["run"] == RUN
+    assert publications(workdir, run.job)[0].run == RUN
     assert tuple(run.manifests) == STAGES
     for stage, manifest in run.manifests.items():
         for stored in manifest.files:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from pcaqs_airflow.config import OPTIONS, Settings, parsers
-from pcaqs_airflow.config.files import load_settings
+from pcaqs_airflow.config.yaml_file import load_settings
 from pcaqs_airflow.errors import SettingsError
 
 Command = TypeVar("Command", bound=Callable[..., Any])

@@ -11,7 +11,7 @@ from pcaqs_airflow.errors import SettingsError
 
 MOST_COMPONENTS = 64
 MOST_BINS = 256
-_MOST_SPLITS = 100
+MOST_SPLITS = 100
 _PAPER_OPTIONS = ("selection", "components", "bins", "preset", "smoothing")
 _NOT_WITH_FOLLOW = (
     *("rate", "rows", "stratify_by", "group_by", "weights", "target", "guide_by", "incremental"),
@@ -165,10 +165,10 @@ class SamplingConfig(Config):
             (
                 self.splits
                 and not (
-                    1 < len(self.splits) <= _MOST_SPLITS
+                    1 < len(self.splits) <= MOST_SPLITS
                     and abs(sum(self.splits.values()) - 1) < 1e-6
                 ),
-                f"splits={self.splits} must have 2 to {_MOST_SPLITS} parts, whose shares add up "
+                f"splits={self.splits} must have 2 to {MOST_SPLITS} parts, whose shares add up "
                 "to 1.",
             ),
             (

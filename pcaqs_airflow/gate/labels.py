@@ -37,7 +37,12 @@ def category_name(examination: Examination, index: int, code: int) -> str | None
     buckets = range(column.first_bucket, column.code_count)
     if code in buckets and sum(counts[b] for b in buckets if not column.values_of(b)) > least / 10:
         return None
-    text = values[0].encode(errors="surrogateescape").decode(errors="replace")
+    return short_label(values[0])
+
+
+def short_label(value: str) -> str:
+    """A category as valid text of a bounded length."""
+    text = value.encode(errors="surrogateescape").decode(errors="replace")
     return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 3]}..."
 
 

@@ -51,10 +51,8 @@ class Reference:
 
 def fit_bins(encoding: Encoding, pilot: Pilot, seed: int) -> Bins:
     """Choose the gate's own bins and projections, which are independent of the sampler's."""
-    numbers, categories = (
-        encoding.numbers,
-        list(enumerate(encoding.categories, len(encoding.numbers))),
-    )
+    numbers = encoding.numbers
+    categories = list(enumerate(encoding.categories, len(numbers)))
     places = {column.name: place for place, column in enumerate(numbers)}
     dates = {column.name for _, column in categories if column.part}
     families = [places[column.name] if column.part else place for place, column in categories]

@@ -13,7 +13,7 @@ from pcaqs_airflow.core.randomness import Hashes, mix, uniforms
 from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.gate.examination import Examination
 from pcaqs_airflow.gate.outcome import Outcome
-from pcaqs_airflow.gate.schema import conform
+from pcaqs_airflow.gate.schema import with_source_types
 from pcaqs_airflow.io.encoding import is_number, is_text, number_arrays, number_places, plain_type
 from pcaqs_airflow.io.hashing import hash_rows
 from pcaqs_airflow.io.table import Chunk, Table
@@ -91,7 +91,7 @@ class _Hasher:
     share: float
 
     def __call__(self, chunk: Chunk) -> Hashes:
-        data, places = conform(chunk.data, self.source), number_places(self.source)
+        data, places = with_source_types(chunk.data, self.source), number_places(self.source)
         texts = [f.name for f in self.source if is_text(f.type) and not is_number(f.type)]
         hashes = np.broadcast_to(hash_rows(data, texts, 0), len(data))
         for (name, _), values in zip(places, number_arrays(data, places), strict=True):

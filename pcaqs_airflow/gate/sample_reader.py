@@ -7,15 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from pcaqs_airflow.config.sampling import MOST_SPLITS
 from pcaqs_airflow.core.fidelity.view import View
 from pcaqs_airflow.core.randomness import stream
 from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.gate.reference import Bins, summarise
-from pcaqs_airflow.gate.schema import UnreadableError, conform
+from pcaqs_airflow.gate.schema import UnreadableError, with_source_types
 from pcaqs_airflow.io.encoding import Encoding, is_number, number_arrays, plain
 from pcaqs_airflow.io.table import Chunk, Table
-
-MOST_SPLITS = 100
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class SampleReader:
                 raise UnreadableError(f"Some rows have no split: {name!r} is null in them.")
             names, splits = coded.dictionary.to_pylist(), coded.indices.to_numpy()
             self._check_splits(len(names))
-        features, views = self.encoding.encode(conform(data, self.source)), []
+        features, views = self.encoding.encode(with_source_types(data, self.source)), []
         kept = stream(0, "gate", index).random(len(data)) < self.keep
         for code, split in enumerate(names):
             rows, some = np.flatnonzero(splits == code), np.flatnonzero(kept & (splits == code))

@@ -28,12 +28,12 @@ def schema_problems(source: pa.Schema, sample: pa.Schema, exact: bool) -> list[s
     return problems
 
 
-def conform(data: pa.Table, source: pa.Schema) -> pa.Table:
+def with_source_types(data: pa.Table, source: pa.Schema) -> pa.Table:
     """The source's columns of `data`, in types that encode as the source's do."""
     columns = {}
     for field in source:
         try:
-            columns[field.name] = _conformed(data[field.name], field)
+            columns[field.name] = _with_source_type(data[field.name], field)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError):
             raise UnreadableError(_mistyped(field, data[field.name].type)) from None
     return pa.table(columns)
@@ -59,7 +59,7 @@ def _family(kind: pa.DataType) -> str:
     return "number" if is_number(kind) else "text" if is_text(kind) else "other"
 
 
-def _conformed(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
+def _with_source_type(column: pa.ChunkedArray, field: pa.Field) -> pa.ChunkedArray:
     if column.type == field.type:
         return column
     column, values = plain(column), plain_type(field.type)

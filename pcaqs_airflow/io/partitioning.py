@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +11,10 @@ import pyarrow.compute as pc
 
 from pcaqs_airflow.errors import DestinationError, did_you_mean
 from pcaqs_airflow.io import conversion
+from pcaqs_airflow.io.files.partitions import NULL_TEXT
 from pcaqs_airflow.io.retyping import retyped
 from pcaqs_airflow.io.table import take_rows
 from pcaqs_airflow.io.table_state import WHOLE_TABLE
-
-_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def check_partition_by(schema: pa.Schema, names: Sequence[str]) -> None:
@@ -57,18 +56,13 @@ def positions_by_partition(rows: pa.Table, names: Sequence[str]) -> dict[str, np
     return {key: held.values.to_numpy() for key, held in zip(keys, groups["row_list"], strict=True)}
 
 
-def values_of(key: str) -> dict[str, str | None]:
-    """The text of each column in a partition's name."""
-    pairs = (part.partition("=") for part in key.split("/") if part)
-    return {unquote(name): None if text == _NULL else unquote(text) for name, _, text in pairs}
-
-
 def _key_of(names: Sequence[str], texts: Sequence[str | None]) -> str:
     parts = []
     for name, text in zip(names, texts, strict=True):
-        if text in ("", _NULL):
-            raise cannot_partition(name, f"empty text, or {_NULL}, which would be read as null")
-        parts.append(f"{quote(name, safe='')}={_NULL if text is None else quote(text, safe='')}")
+        if text in ("", NULL_TEXT):
+            raise cannot_partition(name, f"empty text, or {NULL_TEXT}, which would be read as null")
+        spelled = NULL_TEXT if text is None else quote(text, safe="")
+        parts.append(f"{quote(name, safe='')}={spelled}")
     return "/".join(parts)
 
 

@@ -69,10 +69,8 @@ def dataset_at(uri: str, connections: Connections) -> Dataset:
         stored = connections.connection(server.rstrip("@"))
         system = stored.conn_type if system == "sql" else system
         host = (stored.host or "").rpartition("@")[2]
-        server, database = (
-            host + (f":{stored.port}" if stored.port else ""),
-            database or stored.schema,
-        )
+        server = f"{host}:{stored.port}" if stored.port else host
+        database = database or stored.schema
     if system == "postgres":
         server = server if ":" in server else f"{server}:{_POSTGRES_PORT}"
         table = f"public.{table}" if table and "." not in table else table

@@ -16,7 +16,7 @@ from airflow.providers.common.compat.sdk import conf, mask_secret
 from airflow.sdk import DAG, BaseOperator, XComArg
 
 from pcaqs_airflow.config import HIDDEN, OPTIONS, RunConfig, check_names, parsers
-from pcaqs_airflow.config.files import load_settings
+from pcaqs_airflow.config.yaml_file import load_settings
 from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.redaction import redact
 

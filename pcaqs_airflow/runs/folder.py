@@ -68,7 +68,7 @@ class Manifest:
 
 
 @dataclass(frozen=True)
-class Marker:
+class RunMarker:
     """When a stage of the run last began, and whether it then failed permanently."""
 
     run: str
@@ -121,16 +121,16 @@ class RunFolder:
         for folder in self.source_rows():
             folder.remove()
 
-    def marker(self) -> Marker | None:
+    def marker(self) -> RunMarker | None:
         """None if this folder is no run."""
         try:
-            marker = Marker(**json.loads((self.location / MARKER).read_bytes()))
+            marker = RunMarker(**json.loads((self.location / MARKER).read_bytes()))
         except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
             return None
         return marker if marker.run == self.name else None
 
     def _mark(self, failed: bool, reason: str = "") -> None:
-        marker = Marker(self.name, datetime.now(UTC).isoformat(), failed, reason)
+        marker = RunMarker(self.name, datetime.now(UTC).isoformat(), failed, reason)
         (self.location / MARKER).write_bytes(json.dumps(codec.to_tree(marker)).encode())
 
     def load(self, manifest: Manifest, name: str, kind: type[T]) -> T:

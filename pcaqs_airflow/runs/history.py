@@ -10,7 +10,7 @@ from typing import Any
 
 from pcaqs_airflow.config import STAGES
 from pcaqs_airflow.errors import ArtifactError
-from pcaqs_airflow.runs.folder import Manifest, Marker, RunFolder
+from pcaqs_airflow.runs.folder import Manifest, RunFolder, RunMarker
 from pcaqs_airflow.storage import Location
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ class Run:
     """`manifests` has the stages that finished and whose results still hold."""
 
     folder: RunFolder
-    marker: Marker
+    marker: RunMarker
     manifests: dict[str, Manifest]
 
     @classmethod

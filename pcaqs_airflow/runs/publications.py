@@ -77,13 +77,6 @@ def publications(workdir: Location, job: str) -> list[Publication]:
     return sorted({entry.run: entry for entry in entries}.values(), reverse=True)
 
 
-def last_publication(workdir: Location, job: str) -> dict[str, str]:
-    """The `run` and `destination` of the job's newest publication, if it has one."""
-    for entry in publications(workdir, job):
-        return {"run": entry.run, "destination": entry.destination(workdir) or ""}
-    return {}
-
-
 def run_last_published_to(workdir: Location, destination: str) -> str | None:
     """By the jobs' records, for when the destination is gone."""
     entries = [entry for job in subfolders(workdir) for entry in publications(workdir, job)]

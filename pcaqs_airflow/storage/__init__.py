@@ -1,7 +1,7 @@
 """Files in any fsspec store, addressed as `scheme://connection@bucket/key` or a local path."""
 
 from pcaqs_airflow.storage.location import PARTIAL, Location
-from pcaqs_airflow.storage.object_stores import OBJECT_STORES, only_over, version_of
+from pcaqs_airflow.storage.object_stores import OBJECT_STORES, upload_conditions, version_of
 from pcaqs_airflow.storage.s3 import BLOCK_BYTES, S3_SCHEMES
 from pcaqs_airflow.storage.uris import Connections, locate
 
@@ -13,6 +13,6 @@ __all__ = [
     "Connections",
     "Location",
     "locate",
-    "only_over",
+    "upload_conditions",
     "version_of",
 ]

@@ -78,7 +78,7 @@ class Location:
         return same_store and f"{other.path}/".startswith(f"{self.path.rstrip('/')}/")
 
     @contextmanager
-    def faults_sorted(self, verb: str) -> Iterator[None]:
+    def access_errors(self, verb: str) -> Iterator[None]:
         """Raise AccessError for a permanent denial, and for no other failure."""
         try:
             yield
@@ -94,7 +94,7 @@ class Location:
         """What the store says now, never from a cached listing. None if nothing is there."""
         self.fs.invalidate_cache(self.path)
         try:
-            with self.faults_sorted("read"):
+            with self.access_errors("read"):
                 return self.fs.info(self.path)
         except (FileNotFoundError, NotADirectoryError):
             return None
@@ -102,7 +102,7 @@ class Location:
     def files(self) -> dict[str, Mapping[str, Any]]:
         """Every file at or below this path, in order of path."""
         self.fs.invalidate_cache()
-        with self.faults_sorted("list"):
+        with self.access_errors("list"):
             found = self.fs.find(self.path, detail=True)
             if isinstance(found, list):  # adlfs gives no details when the path is a file.
                 return {path: self.fs.info(path) for path in found}
@@ -111,18 +111,18 @@ class Location:
     def read_bytes(self) -> bytes:
         """The whole file, as it is now."""
         self.fs.invalidate_cache(self.path)
-        with self.faults_sorted("read"):
+        with self.access_errors("read"):
             return bytes(self.fs.cat_file(self.path))
 
     def open(self) -> IO[bytes]:
         """The file, for reading."""
         self.fs.invalidate_cache(self.path)
-        with self.faults_sorted("read"):
+        with self.access_errors("read"):
             return self.fs.open(self.path, "rb", block_size=BLOCK_BYTES)
 
     def checksum(self) -> str:
         """The file's SHA-256."""
-        with self.faults_sorted("read"), self.open() as file:
+        with self.access_errors("read"), self.open() as file:
             return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
     def write_bytes(self, data: bytes) -> None:
@@ -135,7 +135,7 @@ class Location:
         """Write a file that appears whole on success, and not at all on failure."""
         writing = self._upload(conditions) if self.scheme in OBJECT_STORES else self._write_aside()
         try:
-            with self.faults_sorted("write"), writing as file:
+            with self.access_errors("write"), writing as file:
                 yield file
         except OSError as error:
             if error.errno in _UNUSABLE_PATH or error_code(error) == "NoSuchBucket":
@@ -197,7 +197,7 @@ class Location:
     def remove(self, only: Iterable[str] | None = None) -> None:
         """Delete this file or folder, or `only` some paths in it. No path is taken for a glob."""
         for path in self.files() if only is None else only:
-            with self.faults_sorted("delete from"), suppress(FileNotFoundError):
+            with self.access_errors("delete from"), suppress(FileNotFoundError):
                 self.fs.rm_file(path)
         if self.is_local:
             for folder, _, _ in os.walk(self.path, topdown=False):

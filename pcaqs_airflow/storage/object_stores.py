@@ -24,7 +24,7 @@ def version_of(info: Mapping[str, Any]) -> str:
     return str(mark.timestamp() if isinstance(mark, datetime) else mark)
 
 
-def only_over(scheme: str, seen: Mapping[str, Any] | None) -> dict[str, Any]:
+def upload_conditions(scheme: str, seen: Mapping[str, Any] | None) -> dict[str, Any]:
     """Options that make an upload fail unless the file is still as `seen`, if the store has any."""
     if scheme in S3_SCHEMES:
         return {"IfMatch": seen["ETag"]} if seen else {"IfNoneMatch": "*"}

@@ -148,7 +148,7 @@ def _checked(store: ArtifactStore, file: SpillFile, answer: bytes | BaseExceptio
     if isinstance(answer, FileNotFoundError):
         raise store.fault(ArtifactRef(file.name, ""), "is missing")
     if isinstance(answer, BaseException):
-        with (store.folder / file.name).faults_sorted("read"):
+        with (store.folder / file.name).access_errors("read"):
             raise answer
     edges = pairwise(offset - file.offsets[0] for offset in file.offsets)
     if [zlib.crc32(memoryview(answer)[a:b]) for a, b in edges] != file.checksums:

@@ -15,7 +15,7 @@ from deltalake import DeltaTable
 from pyiceberg.catalog.sql import SqlCatalog
 
 from pcaqs_airflow.config import STAGES
-from pcaqs_airflow.io.delta.writer import _Commit
+from pcaqs_airflow.io.delta.writer import _DeltaCommit
 from pcaqs_airflow.io.duckdb import connection as duckdb_connection
 from pcaqs_airflow.io.parquet.writer import ParquetSink
 from pcaqs_airflow.io.postgres.connection import Session
@@ -140,7 +140,7 @@ def delta(folder, stack):
         return pa.table(DeltaTable(folder / name).scan().read_all())
 
     return Target(
-        str(folder), lambda name: f"delta://{folder}/{name}", read, (_Commit, "_commit_files")
+        str(folder), lambda name: f"delta://{folder}/{name}", read, (_DeltaCommit, "_commit_files")
     )
 
 

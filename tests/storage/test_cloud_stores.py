@@ -8,7 +8,7 @@ import fsspec
 import pytest
 
 from pcaqs_airflow.errors import SettingsError
-from pcaqs_airflow.storage import Location, locate, only_over
+from pcaqs_airflow.storage import Location, locate, upload_conditions
 from pcaqs_airflow.storage.azure import _login
 from tests.servers import running_azure, running_gcs
 
@@ -76,7 +76,7 @@ def test_every_release_of_gcsfs_sends_the_condition(monkeypatch):
         file.write_bytes(b"old")
         seen = file.info()
         monkeypatch.setattr(fs, "_request", lambda *a, **k: sent.append(k) or call(*a, **k))
-        with file.create(**only_over("gs", seen)) as upload:
+        with file.create(**upload_conditions("gs", seen)) as upload:
             upload.write(b"new")
         assert file.read_bytes() == b"new"
     assert str(seen["generation"]) in [request.get("ifGenerationMatch") for request in sent]

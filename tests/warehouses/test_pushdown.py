@@ -9,7 +9,7 @@ import pcaqs_airflow
 from pcaqs_airflow.config import Settings
 from pcaqs_airflow.errors import GateRefusedError, SettingsError, SourceError
 from pcaqs_airflow.io.sql import statements as sql
-from pcaqs_airflow.io.sql.sampling import FUNCTIONS, Functions, Queries
+from pcaqs_airflow.io.sql.pushdown_queries import FUNCTIONS, Functions, Queries
 from pcaqs_airflow.pipeline.pushdown import fetch, fetch_plan
 from pcaqs_airflow.pipeline.pushdown.preview import preview
 from tests.io.support import source

@@ -13,7 +13,7 @@ from pcaqs_airflow.config import SourceConfig
 from pcaqs_airflow.errors import SettingsError
 from pcaqs_airflow.io.registry import open_source
 from pcaqs_airflow.io.sql import statements as sql
-from pcaqs_airflow.io.sql.sampling import FUNCTIONS, Queries
+from pcaqs_airflow.io.sql.pushdown_queries import FUNCTIONS, Queries
 from tests.io.support import rows_of
 from tests.servers import PASSWORD, USER
 from tests.warehouses.test_sources import HARD_TEXTS

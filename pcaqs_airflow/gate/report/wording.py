@@ -13,6 +13,7 @@ from pcaqs_airflow.gate.examination import Examination
 from pcaqs_airflow.gate.gx.user_frame import named_columns
 from pcaqs_airflow.gate.outcome import Outcome
 from pcaqs_airflow.gate.report.model import Assertion, Metric, figure
+from pcaqs_airflow.gate.source_checks.model import first_three
 
 _WEAK_UNITS = 100
 _CLOSE = 1.25
@@ -87,10 +88,7 @@ def verdict_of(
     """The outcome in a few plain sentences."""
     size = f"{examination.rows:,} of {examination.reference.rows:,} rows"
     failed = sum(not assertion.success for assertion in assertions)
-    waived = ""
-    if accepted:
-        more = f" The report lists {len(accepted) - 3:,} more." if len(accepted) > 3 else ""
-        waived = f" Accepted for this run: {' '.join(accepted[:3])}{more}"
+    waived = f" Accepted for this run: {first_three(accepted)}" if accepted else ""
     if not failed:
         gain = metrics["energy"].gain
         against = f" Its gain over random, by energy distance, is {figure(gain)}." if gain else ""

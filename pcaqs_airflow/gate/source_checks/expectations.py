@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from pcaqs_airflow.gate.examination import Examination
+from pcaqs_airflow.gate.findings import MOST_REASONS
 from pcaqs_airflow.gate.gx.evidence import SampleEvidence
 from pcaqs_airflow.gate.gx.expectations import SampleExpectation
 from pcaqs_airflow.gate.outcome import Outcome
@@ -15,7 +16,6 @@ from pcaqs_airflow.gate.source_checks.options import CheckOptions
 from pcaqs_airflow.gate.source_checks.source_table import SourceTable
 from pcaqs_airflow.storage import locate
 
-_MOST_REASONS = 5
 _REMEDY = "If the change is intended, run once with accept_drift."
 
 
@@ -48,7 +48,7 @@ def outcome_of(drift: Drift) -> Outcome:
     problems, details = drift.problems, {"summary": drift.summary, "changes": drift.changes[:20]}
     if drift.accepted or not problems:
         return Outcome(len(problems), [], details, accepted=problems)
-    reasons = [f"{problems[0]} {_REMEDY}", *problems[1:_MOST_REASONS]]
+    reasons = [f"{problems[0]} {_REMEDY}", *problems[1:MOST_REASONS]]
     if more := len(problems) - len(reasons):
         reasons.append(f"The report lists {more:,} more changes of the source.")
     return Outcome(len(problems), reasons, details)

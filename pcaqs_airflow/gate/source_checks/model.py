@@ -94,7 +94,10 @@ class Drift:
     @property
     def notice(self) -> str:
         """The smaller changes in a few words, for the verdict."""
-        if not self.changes:
-            return ""
-        more = f" The report lists {len(self.changes) - 3:,} more." if len(self.changes) > 3 else ""
-        return f"Smaller changes in the source: {' '.join(self.changes[:3])}{more}"
+        return f"Smaller changes in the source: {first_three(self.changes)}" if self.changes else ""
+
+
+def first_three(changes: list[str]) -> str:
+    """As many of the sentences as a verdict has room for."""
+    more = f" The report lists {len(changes) - 3:,} more." if len(changes) > 3 else ""
+    return " ".join(changes[:3]) + more

@@ -8,14 +8,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pcaqs_airflow.gate.labels import LEAST_NAMED_ROWS
+from pcaqs_airflow.gate.labels import LEAST_NAMED_ROWS, short_label
 from pcaqs_airflow.gate.source_checks.batch import Batch
 from pcaqs_airflow.gate.source_checks.model import Trend
 from pcaqs_airflow.gate.source_checks.values import Array, WatchedColumn
 
 Format = Callable[[float], str]
-
-_LONGEST_LABEL = 60
 
 
 @dataclass(frozen=True)
@@ -47,10 +45,7 @@ class Names:
         if column.is_ordered:
             return self.format_of(column)(value) if rows >= LEAST_NAMED_ROWS else None
         text = "" if value == 0 else self.categories.get(column.key, {}).get(value)
-        if text is None:
-            return None
-        text = text.encode(errors="surrogateescape").decode(errors="replace")
-        return repr(text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 3]}...")
+        return None if text is None else repr(short_label(text))
 
     def format_of(self, column: WatchedColumn) -> Format:
         """How to write the values of an ordered column."""

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from deltalake.transaction import AddAction
 
 from pcaqs_airflow.io import conversion, partitioning
+from pcaqs_airflow.io.files.partitions import values_of
 from pcaqs_airflow.storage import Location
 
 _LONGEST_BOUND = 32
@@ -45,7 +46,7 @@ class FileWriter:
             pq.write_table(stored, buffer)
             content = buffer.getvalue().to_pybytes()
             (self.root / path).write_bytes(content)
-            values, now = partitioning.values_of(key), int(time.time() * 1000)
+            values, now = values_of(key), int(time.time() * 1000)
             yield AddAction(path, len(content), values, now, True, _statistics(stored))
 
 

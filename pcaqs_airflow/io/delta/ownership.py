@@ -34,10 +34,8 @@ class LoggedFile:
 
 def files_by_partition(table: DeltaTable) -> dict[str, set[LoggedFile]]:
     """The files that hold rows. One whose row count is unknown counts as its size in bytes."""
-    actions, layout = (
-        pa.table(table.get_add_actions(flatten=True)),
-        table.metadata().partition_columns,
-    )
+    actions = pa.table(table.get_add_actions(flatten=True))
+    layout = table.metadata().partition_columns
     if not len(actions):
         return {}
     values = pa.table({name: actions[f"partition.{name}"] for name in layout})

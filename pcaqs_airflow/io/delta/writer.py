@@ -23,7 +23,8 @@ from pcaqs_airflow.io.address import Address
 from pcaqs_airflow.io.delta.connection import IN_ORDER, DeltaFolder
 from pcaqs_airflow.io.delta.data_files import FileWriter
 from pcaqs_airflow.io.delta.ownership import files_by_partition, state_of
-from pcaqs_airflow.io.partitioning import check_partition_by, has_exact_text, values_of
+from pcaqs_airflow.io.files.partitions import values_of
+from pcaqs_airflow.io.partitioning import check_partition_by, has_exact_text
 from pcaqs_airflow.io.sink import MARKER_KEY, ExistingOutput, Replacement, ShouldWrite, StagedSample
 from pcaqs_airflow.io.sql import statements as sql
 from pcaqs_airflow.io.table_state import WHOLE_TABLE, TableState
@@ -68,7 +69,7 @@ class DeltaSink:
         self, sample: StagedSample, should_write: ShouldWrite, engine: Engine | None = None
     ) -> Replacement:
         with self.folder.errors_as(DestinationError, "write"):
-            commit = _Commit(self, sample, should_write, engine)
+            commit = _DeltaCommit(self, sample, should_write, engine)
             return loading.until_committed(commit.attempt, self.place)
 
     def state(self, table: DeltaTable | None) -> TableState:
@@ -97,7 +98,7 @@ class DeltaSink:
 
 
 @dataclass
-class _Commit:
+class _DeltaCommit:
     """One publication. It keeps what its workers did, in case another writer commits first."""
 
     sink: DeltaSink

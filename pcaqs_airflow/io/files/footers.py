@@ -104,10 +104,8 @@ class FooterReader:
             read = {*published, *compared}
             # Delta and Iceberg declare microseconds.
             if not self.mapping and logical_types.needs_nanoseconds(location, piece, parquet, read):
-                piece, parquet = (
-                    replace(piece, int96_unit="ns"),
-                    pq.ParquetFile(nothing, metadata=footer),
-                )
+                piece = replace(piece, int96_unit="ns")
+                parquet = pq.ParquetFile(nothing, metadata=footer)
             variable = {f.name for f in stored if f.name in published and is_variable(f.type)}
             text = text_width.stored_text(parquet, variable)
             return Footer(

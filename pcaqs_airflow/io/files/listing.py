@@ -59,7 +59,7 @@ class FileSet:
     def everything(self) -> Files:
         """The files below `base` that may match, and the marks that writers leave beside them."""
         try:
-            with self.base.faults_sorted("list"):
+            with self.base.access_errors("list"):
                 return dict(self._walk(self.base.path)) if self.base.is_local else self.base.files()
         except FileNotFoundError:  # There is no such bucket.
             return {}

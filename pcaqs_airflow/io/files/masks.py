@@ -45,9 +45,8 @@ def apply_filter(
             answers = {
                 b and b.holds(footer.statistics.get((group.index, b.column))) for b in bounds
             }
-            by_answer[False if False in answers else None if None in answers else True].append(
-                group
-            )
+            answer = False if False in answers else None if None in answers else True
+            by_answer[answer].append(group)
         kept[footer.piece.path] = by_answer[True]
         doubtful.append(replace(footer.piece, groups=by_answer[None]))
     shards = [[pool] for pool in pooled(doubtful, _ROWS_FILTERED_TOGETHER)]

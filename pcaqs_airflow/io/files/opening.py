@@ -21,7 +21,7 @@ _STORE_FAULT = re.compile("AWS Error|google::cloud|Azure Error|HDFS")
 
 def format_by_content(location: Location) -> str | None:
     """The columnar format that the first bytes of a file declare."""
-    with location.faults_sorted("read"):
+    with location.access_errors("read"):
         head = location.fs.cat_file(location.path, start=0, end=6)
     return next((name for first, name in _FIRST_BYTES.items() if head.startswith(first)), None)
 
@@ -31,7 +31,7 @@ def opened(
     location: Location, form: str, size: int | None = None, content: bytes | None = None
 ) -> Iterator[Any]:
     """A file for Arrow to read, with no read-ahead. Errors inside the block are explained."""
-    with location.faults_sorted("read"):
+    with location.access_errors("read"):
         if content is not None:
             source = pa.BufferReader(content)
         elif location.is_local:
@@ -39,7 +39,7 @@ def opened(
         else:
             source = location.fs.open(location.path, "rb", cache_type="none", size=size)
     try:
-        with location.faults_sorted("read"), source:
+        with location.access_errors("read"), source:
             yield source
     except (pa.ArrowException, OSError) as error:
         from_store = isinstance(error, OSError) and (error.errno or type(error) is not OSError)

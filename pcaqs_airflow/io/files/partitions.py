@@ -9,16 +9,18 @@ import pyarrow as pa
 
 from pcaqs_airflow.storage import Location
 
-_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+NULL_TEXT = "__HIVE_DEFAULT_PARTITION__"
 
 
 def partition_of(root: Location, path: str) -> dict[str, str | None]:
     """The values named by the folders between `root` and the file."""
-    folders = path[len(root.path) :].split("/")[:-1]
-    pairs = (folder.partition("=") for folder in folders if "=" in folder[1:])
-    return {
-        unquote(name): None if text == _NULL_PARTITION else unquote(text) for name, _, text in pairs
-    }
+    return values_of(path[len(root.path) :].rpartition("/")[0])
+
+
+def values_of(folders: str) -> dict[str, str | None]:
+    """The text of each column in a partition's name, such as `year=2030/month=1`."""
+    pairs = (folder.partition("=") for folder in folders.split("/") if "=" in folder[1:])
+    return {unquote(name): None if text == NULL_TEXT else unquote(text) for name, _, text in pairs}
 
 
 def partition_fields(partitions: Iterable[Mapping[str, str | None]]) -> list[pa.Field]:

@@ -66,9 +66,7 @@ class TableColumns:
         self._table, self._filter, self._footers = table, row_filter, footers
         self._schemas = schemas = _distinct_schemas(table, footers, previous)
         stored: list[str] = []
-        for (
-            schema
-        ) in schemas.values():  # A name that one file repeats stays repeated, and is refused.
+        for schema in schemas.values():  # A name that a file repeats stays so, and is refused.
             known = set(stored)
             stored += [name for name in schema.names if name not in known]
         fields = {field.name: field for field in table.partitions if field.name not in stored}

@@ -46,16 +46,12 @@ def has_earlier_layout(state: TableState) -> bool:
 
 def state_of(table: Table, files: dict[str, set[DataFile]]) -> TableState:
     """The record of our last commit, and the partitions that others have changed since."""
-    rows = {
-        key: count
+    counts = {
+        key: sum(file.record_count for file in held if file.content == DataFileContent.DATA)
         for key, held in files.items()
-        if (
-            count := sum(file.record_count for file in held if file.content == DataFileContent.DATA)
-        )
     }
-    state = TableState(
-        None, [field.name for field in table.schema().fields], layout_of(table), rows
-    )
+    rows = {key: count for key, count in counts.items() if count}
+    state = TableState(None, [f.name for f in table.schema().fields], layout_of(table), rows)
     later: list[tuple[int, bool]] = []
     for snapshot in ancestors_of(table.current_snapshot(), table.metadata):
         summary = snapshot.summary

@@ -69,7 +69,7 @@ class IcebergSink:
         self, sample: StagedSample, should_write: ShouldWrite, engine: Engine | None = None
     ) -> Replacement:
         with self.place.catalog(DestinationError, "write") as catalog:
-            commit = _Commit(self, catalog, sample, should_write, engine)
+            commit = _IcebergCommit(self, catalog, sample, should_write, engine)
             return loading.until_committed(commit.attempt, self.place)
 
     def prepare(self, transaction: Transaction, stored: pa.Schema, state: TableState) -> pa.Schema:
@@ -135,7 +135,7 @@ class _FileWriter:
 
 
 @dataclass
-class _Commit:
+class _IcebergCommit:
     """One publication. It keeps what its workers did, in case another writer commits first."""
 
     sink: IcebergSink

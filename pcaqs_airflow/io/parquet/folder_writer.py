@@ -17,6 +17,7 @@ from pcaqs_airflow.config import OutputConfig
 from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.errors import DestinationError, SettingsError
 from pcaqs_airflow.io import partitioning
+from pcaqs_airflow.io.files.partitions import values_of
 from pcaqs_airflow.io.loading import check_partition_count, gathered, staged_tables
 from pcaqs_airflow.io.parquet.local_file import LocalFile
 from pcaqs_airflow.io.parquet.metadata import with_true_metadata
@@ -132,7 +133,7 @@ class FolderSink:
         rows = dict.fromkeys(files, 1) | {key: held.rows for key, held in found.items() if held}
         markers = {key: held.marker for key, held in found.items() if held and held.marker}
         record = next((PublicationRecord(m, partitions=markers) for m in markers.values()), None)
-        layouts = {tuple(partitioning.values_of(key)) for key in files}
+        layouts = {tuple(values_of(key)) for key in files}
         return TableState(record, (), layouts.pop() if len(layouts) == 1 else (), rows)
 
     def _remove_old_files(self, key: str, paths: list[str], seen: TableState, whole: bool) -> None:

@@ -43,9 +43,7 @@ def with_true_metadata(fields: Sequence[pa.Field], written: pa.Schema, filtered:
         notes = _notes(written, b"pandas")
         notes["columns"] = [entry for entry in notes["columns"] if entry["field_name"] in intact]
         notes["index_columns"] = [name for name in notes["index_columns"] if str(name) in intact]
-        if len(intact) < len(
-            fields
-        ):  # A new name is not a label of the old kind, such as a number.
+        if len(intact) < len(fields):  # A new name is no label of the old kind, such as a number.
             notes["column_indexes"] = []
         if not is_whole:
             notes.pop("attributes", None)

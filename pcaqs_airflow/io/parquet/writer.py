@@ -26,7 +26,14 @@ from pcaqs_airflow.io.sink import (
 )
 from pcaqs_airflow.io.table_state import WHOLE_TABLE, PublicationRecord, TableState
 from pcaqs_airflow.redaction import redact
-from pcaqs_airflow.storage import S3_SCHEMES, Connections, Location, locate, only_over, version_of
+from pcaqs_airflow.storage import (
+    S3_SCHEMES,
+    Connections,
+    Location,
+    locate,
+    upload_conditions,
+    version_of,
+)
 
 Info = Mapping[str, Any]
 Fill = Callable[[IO[bytes], PublicationMarker], None]
@@ -87,7 +94,7 @@ class ParquetSink:
         def decide(state: TableState) -> Replacement:
             return state.plan(sample, [WHOLE_TABLE], OutputConfig(), should_write)
 
-        with self.place.faults_sorted("write"):
+        with self.place.access_errors("write"):
             if not self.place.is_local:
                 return until_committed(lambda: self._try_upload(decide, fill), self.place)
             target = LocalFile(self.place.path)
@@ -137,7 +144,7 @@ class ParquetSink:
         if not (plan := decide(state)).written:
             return plan
         try:
-            with self.place.create(**only_over(self.place.scheme, seen)) as file:
+            with self.place.create(**upload_conditions(self.place.scheme, seen)) as file:
                 fill(file, plan.written[WHOLE_TABLE])
                 # Some stores take no conditions. There, only the commit itself is unguarded.
                 if not self.is_still(seen):

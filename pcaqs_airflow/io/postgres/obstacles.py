@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pcaqs_airflow.errors import DestinationError
+from pcaqs_airflow.io.driver_errors import sqlstate
 from pcaqs_airflow.io.postgres.connection import Session
 
 _OWN = """WITH own (id) AS (
@@ -45,11 +46,9 @@ def check_replaceable(session: Session, name: str, place: object) -> None:
             )
     if not _without_identity(session, name) and session.find(name):
         try:
-            session.run(
-                f"EXPLAIN DELETE FROM {name}"
-            )  # This makes the checks, and deletes nothing.
+            session.run(f"EXPLAIN DELETE FROM {name}")  # It makes the checks, and deletes nothing.
         except Exception as error:
-            if getattr(error, "sqlstate", None) != "42P10":
+            if sqlstate(error) != "42P10":
                 raise
             raise DestinationError(
                 f"The rows of {place} cannot be replaced: a publication's column list or row "

@@ -14,8 +14,8 @@ from sqlglot import exp
 from pcaqs_airflow.config import SourceConfig
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.io.address import Address
-from pcaqs_airflow.io.postgres.columns import Column, describe
 from pcaqs_airflow.io.postgres.connection import PostgresTable, Session
+from pcaqs_airflow.io.postgres.types import PostgresColumn, describe
 from pcaqs_airflow.io.retyping import conform
 from pcaqs_airflow.io.sql import statements as sql
 from pcaqs_airflow.io.sql.source import DatabaseSource, Result, SourceRows
@@ -39,7 +39,7 @@ def open_source(address: Address, config: SourceConfig, connections: Connections
     return PostgresSource(address, config, connections)
 
 
-class _MisfitError(SourceError):
+class _BeyondArrowError(SourceError):
     """The columns in `args` hold a value that their Arrow type cannot."""
 
 
@@ -74,12 +74,12 @@ class PostgresSource(DatabaseSource):
                     ExitStack() as streams,
                 ):
                     return use(self._rows(session, streams, as_text))
-            except _MisfitError as misfit:
-                as_text.update(misfit.args)
+            except _BeyondArrowError as error:
+                as_text.update(error.args)
                 log.warning(
                     "%s holds a value that Arrow's type for it cannot, such as NaN, infinity or "
                     "an array of arrays. Reading again, with that column as exact text.",
-                    ", ".join(misfit.args),
+                    ", ".join(error.args),
                 )
 
     def _rows(self, session: Session, streams: ExitStack, as_text: set[str]) -> _PostgresRows:
@@ -109,7 +109,7 @@ class _PostgresRows(SourceRows):
 
     session: Session
     streams: ExitStack
-    columns: dict[str, Column]
+    columns: dict[str, PostgresColumn]
 
     def value(self, name: str) -> exp.Expr:
         return sql.verbatim(self.columns[name].expression)
@@ -120,14 +120,16 @@ class _PostgresRows(SourceRows):
     def _batches(self, where: exp.Expr | None) -> Iterator[pa.Table]:
         # An extra column has the place of a column whose value does not fit, or null.
         columns = enumerate(self.columns.values())
-        tests = " ".join(f"WHEN {c.misfit} THEN {place}" for place, c in columns if c.misfit)
-        misfit = sql.verbatim(f"CASE {tests} END" if tests else "NULL::int4")
-        query = self.fetching(where).select(misfit)
+        tests = " ".join(
+            f"WHEN {c.beyond_arrow} THEN {place}" for place, c in columns if c.beyond_arrow
+        )
+        first_beyond = sql.verbatim(f"CASE {tests} END" if tests else "NULL::int4")
+        query = self.fetching(where).select(first_beyond)
         stream = self.session.stream(sql.to_sql(query, self.dialect))
         for batch in self.streams.enter_context(closing(stream)):
             *arrays, places = batch.columns
-            if misfits := places.drop_null().unique().to_pylist():
-                raise _MisfitError(*(self.schema[place].name for place in misfits))
+            if found := places.drop_null().unique().to_pylist():
+                raise _BeyondArrowError(*(self.schema[place].name for place in found))
             plain = pa.record_batch(list(map(_without_opaque_type, arrays)), self.schema.names)
             yield conform(plain, self.schema, {})
 

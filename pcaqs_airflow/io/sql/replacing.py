@@ -146,9 +146,8 @@ class SqlTable:
         key = _key(map(quote, layout))
         total = f"CAST(sum(CASE WHEN {_is_in(key, wanted)} THEN {row} END) AS text)"
         found = self.rows(f"SELECT {key}, count(*), {total} FROM {self.name} GROUP BY 1")
-        return {k: rows for k, rows, _ in found}, {
-            k: checksum for k, _, checksum in found if checksum
-        }
+        checksums = {name: checksum for name, _, checksum in found if checksum}
+        return {name: rows for name, rows, _ in found}, checksums
 
     def _check_holds(self, values: Mapping[str, str], in_table: str, chosen: str) -> None:
         """Rows are compared as text, since not every type has an equality."""

@@ -52,9 +52,8 @@ def _number(kind: pa.DataType, values: pa.Array) -> pa.Array:
     numbers = values.cast(kind)
     if len(matches(pc.binary_slice(values.view(pa.binary()), 0, 3).unique(), r"^-?0[\dxX]|^\+")):
         _only(r"^[-+]?(0?(\.|$|[eE])|[iInN])|^-?[1-9]|^\+[1-9]\d{0,5}(\D|$)", values)
-    if kind == pa.float64() and len(
-        huge := values.filter(pc.greater_equal(pc.abs(numbers), 2.0**53))
-    ):
+    if kind == pa.float64():
+        huge = values.filter(pc.greater_equal(pc.abs(numbers), 2.0**53))
         _only(r"[eE]\+?([0-2]?\d?\d|30[0-7])$|[nN]", huge)
     return numbers
 
@@ -80,9 +79,8 @@ def _decimals(mark: str, given_mark: str | None, delimiter: str) -> Format:
 
 def _time(spellings: list[str], kind: pa.DataType, values: pa.Array) -> pa.Array:
     if not spellings:  # ISO 8601, in which BigQuery writes the zone as " UTC".
-        return (pc.replace_substring(values, " UTC", "Z") if "tz" in str(kind) else values).cast(
-            kind
-        )
+        iso = pc.replace_substring(values, " UTC", "Z") if "tz" in str(kind) else values
+        return iso.cast(kind)
     text = pa.table({"value": _only(r"^(\d{4}[/.]\d|\w+[-/. ]\w+,?[-/. ]\d{4}\b)", values)})
     spellings = [s + clock for s in spellings for clock in (_CLOCKS if kind != _TIMES[0] else [""])]
     with connect() as db, suppress(duckdb.InvalidInputException, duckdb.ConversionException):
@@ -116,7 +114,7 @@ def formats(delimiter: str, mark: str | None) -> dict[str, Format]:
 
 
 @dataclass
-class Column:
+class TextColumn:
     """What a column's values have shown so far. The first of `formats` fits the latest rows."""
 
     formats: list[tuple[str, Format]]
@@ -160,7 +158,9 @@ class Column:
         return parsed
 
 
-def decide(columns: dict[str, Column], usual_mark: str) -> tuple[dict[str, str], dict[str, bool]]:
+def decide(
+    columns: dict[str, TextColumn], usual_mark: str
+) -> tuple[dict[str, str], dict[str, bool]]:
     """Each column's format, and the markers that are null in every column."""
     proven = {column.formats[0][1].mark for column in columns.values() if column.proven}
     mark, chosen, nulls = next((m for m in ".," if m in proven), usual_mark), {}, dict[str, bool]()

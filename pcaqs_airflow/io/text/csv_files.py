@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.io.text.column_types import MARKERS, matches
-from pcaqs_airflow.io.text.reading import REMEDIES, MalformedError, Reader
+from pcaqs_airflow.io.text.duckdb_reader import REMEDIES, MalformedError, TextReader
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class CsvFile:
     values. So if `scratch` names a folder, DuckDB reads a tidy copy there, without the footer.
     """
 
-    def __init__(self, reader: Reader, path: str, scratch: str) -> None:
+    def __init__(self, reader: TextReader, path: str, scratch: str) -> None:
         self.reader, self.given, self.path = reader, reader.given, path
         self.file = file = reader.root.at(path)
         options = {"quote": '"', "comment": "", **self.given}

@@ -26,9 +26,9 @@ from pcaqs_airflow.io.filters.scan import Scan, changed_files
 from pcaqs_airflow.io.parquet.unifying import check_related
 from pcaqs_airflow.io.retyping import conform
 from pcaqs_airflow.io.snapshot import Snapshot, SnapshotTable
-from pcaqs_airflow.io.text.column_types import Column, decide, formats
+from pcaqs_airflow.io.text.column_types import TextColumn, decide, formats
 from pcaqs_airflow.io.text.csv_files import CsvFile
-from pcaqs_airflow.io.text.reading import JsonFiles, MalformedError, Reader
+from pcaqs_airflow.io.text.duckdb_reader import JsonFiles, MalformedError, TextReader
 from pcaqs_airflow.storage import Location
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def extract_text(
     if not (filled := [file for file in listed(root, files) if file.size]):
         raise SourceError(f"{root} is empty. Check the path, and what writes it.")
     with connect(workers=getattr(engine, "workers", None)) as connection:
-        reader = Reader(connection, root, form, options)
+        reader = TextReader(connection, root, form, options)
 
         def extract(scratch: str) -> SnapshotTable:
             if previous and previous.reading:
@@ -79,7 +79,7 @@ class _TextTable:
     """Only the `new` files are opened. `known` says how an earlier run read the others."""
 
     def __init__(
-        self, reader: Reader, files: list[DataFile], new: list[DataFile], config: SourceConfig,
+        self, reader: TextReader, files: list[DataFile], new: list[DataFile], config: SourceConfig,
         scratch: str, known: str = "[{}, {}, {}]",
     ) -> None:  # fmt: skip
         self.root, self.files, paths = reader.root, files, [file.path for file in new]
@@ -104,7 +104,9 @@ class _TextTable:
             is_string = lines and name in lines.strings
             tried = [f for f in every if not is_string or f[0].startswith(_FOR_STRINGS)]
             start = every[list(self.formats).index(chosen.get(name, "empty")) :]
-            self.columns[name] = Column(start, True, markers={**nulls}) if held else Column(tried)
+            self.columns[name] = (
+                TextColumn(start, True, markers={**nulls}) if held else TextColumn(tried)
+            )
         self.chosen, self.nulls = decide(self.columns, self.mark)
         if held and (self.held, self.chosen) != (held, chosen):
             raise _RevisedError
@@ -127,10 +129,8 @@ class _TextTable:
         # Spreadsheets end their lines with separators, which make columns that hold nothing.
         blank = {n for n, f in self.chosen.items() if f == "empty" and re.match(r"column\d+$", n)}
         kept = pa.schema([f for f in table.schema if f.name not in blank] or table.schema)
-        reading, serialized = (
-            json.dumps([self.held, self.chosen, self.nulls]),
-            bytes(kept.serialize()),
-        )
+        reading = json.dumps([self.held, self.chosen, self.nulls])
+        serialized = kept.serialize().to_pybytes()
         snapshot = replace(table.snapshot, serialized_schema=serialized, reading=reading)
         return replace(table, snapshot=snapshot)
 

@@ -21,7 +21,7 @@ from pcaqs_airflow.gate.reference import Bins
 from pcaqs_airflow.io.declared import EXACT_NUMERIC
 from pcaqs_airflow.io.encoding import CategoryColumn, Encoding, NumberColumn
 from pcaqs_airflow.io.sql import statements as sql
-from pcaqs_airflow.io.sql.sampling import Queries, is_text, packed
+from pcaqs_airflow.io.sql.pushdown_queries import Queries, is_string, packed
 from pcaqs_airflow.pipeline.pushdown.fetch_plan import FetchPlan
 
 Cells = NDArray[np.uint8]
@@ -139,7 +139,7 @@ def _binned_columns(queries: Queries, encoding: Encoding, bins: Bins) -> Iterato
         kind = queries.schema.field(column.name).type
         if isinstance(column, NumberColumn) and column.element is None and _has_constants(kind):
             yield _binned_number(queries, place, column, bins)
-        elif isinstance(column, CategoryColumn) and is_text(kind):
+        elif isinstance(column, CategoryColumn) and is_string(kind):
             yield _binned_text(queries, place, column, bins.width)
 
 

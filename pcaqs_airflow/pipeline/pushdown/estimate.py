@@ -18,8 +18,8 @@ from pcaqs_airflow.gate.reference import Bins, Summary, summarise
 from pcaqs_airflow.io.encoding import Encoding
 from pcaqs_airflow.io.hashing import hash_rows
 from pcaqs_airflow.io.table import Chunk, Table
+from pcaqs_airflow.pipeline.pushdown.counted_features import CountedFeatures
 from pcaqs_airflow.pipeline.pushdown.counts import ExactCounts
-from pcaqs_airflow.pipeline.pushdown.features import CountedFeatures
 from pcaqs_airflow.sampling.classes import Classes
 from pcaqs_airflow.sampling.full_read import read_table
 

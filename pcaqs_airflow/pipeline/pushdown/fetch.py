@@ -105,18 +105,13 @@ def _divide(
     fetched: SnapshotTable, plan: FetchPlan, seed: int, engine: Engine
 ) -> list[SnapshotTable]:
     """The candidates, the independent pilot, and as many rows as can have one chance for all."""
-    classes, rates, fetch_rates, pilot_rate = (
-        plan.classes,
-        plan.rates,
-        plan.fetch_rates,
-        plan.pilot_rate,
-    )
+    classes, fetch_rates = plan.classes, plan.fetch_rates
 
     def masks(chunk: Chunk) -> NDArray[np.bool_]:
         index = classes.index(chunk.data)
         draws = stream(seed, "first phase", chunk.index).random((3, len(index)))
-        in_pilot = draws[0] < pilot_rate / fetch_rates[index]
-        is_candidate = ~in_pilot | (draws[1] < rates[index])
+        in_pilot = draws[0] < plan.pilot_rate / fetch_rates[index]
+        is_candidate = ~in_pilot | (draws[1] < plan.rates[index])
         return np.array([is_candidate, in_pilot, draws[2] < fetch_rates.min() / fetch_rates[index]])
 
     shards = fetched.shards(classes.columns or fetched.schema.names[:1])

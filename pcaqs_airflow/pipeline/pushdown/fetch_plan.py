@@ -15,7 +15,7 @@ from pcaqs_airflow.core.allocation import Counts
 from pcaqs_airflow.core.randomness import stream
 from pcaqs_airflow.io.encoding import plain_type
 from pcaqs_airflow.io.sql import statements as sql
-from pcaqs_airflow.io.sql.sampling import FUNCTIONS, Queries, is_comparable
+from pcaqs_airflow.io.sql.pushdown_queries import FUNCTIONS, Queries, is_comparable
 from pcaqs_airflow.io.sql.source import SourceRows
 from pcaqs_airflow.io.sql.watermark import Watermark, measure_watermark
 from pcaqs_airflow.sampling.classes import MOST_CLASSES, Classes, class_shares
@@ -32,6 +32,10 @@ _LARGEST_ENTITIES = 1024
 
 class UnsuitableError(Exception):
     """Pushdown cannot do this job right, or would not pay. The text ends the words "because"."""
+
+
+class SmallTableError(UnsuitableError):
+    """The table is empty, or too small for pushdown to be the default."""
 
 
 @dataclass(frozen=True)
@@ -146,10 +150,6 @@ def _check_options(rows: SourceRows, settings: Settings, by_choice: bool) -> Non
 def _check_size(rows: int, forced: bool) -> None:
     if not rows or (rows <= LEAST_ROWS and not forced):
         raise SmallTableError(f"the table has only {rows:,} rows")
-
-
-class SmallTableError(UnsuitableError):
-    """The table is empty, or too small for pushdown to be the default."""
 
 
 def _at_random(queries: Queries, settings: Settings, names: tuple[str, ...]) -> FetchPlan:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from pcaqs_airflow.config import Settings
 from pcaqs_airflow.io.sql import statements as sql
-from pcaqs_airflow.io.sql.sampling import FUNCTIONS, Queries
+from pcaqs_airflow.io.sql.pushdown_queries import FUNCTIONS, Queries
 from pcaqs_airflow.io.sql.source import DatabaseSource, SourceRows
 from pcaqs_airflow.pipeline.pushdown.reading import choose_plan
 

@@ -55,7 +55,7 @@ class MalformedError(SourceError):
     """The text cannot be split into rows and values."""
 
 
-class Reader:
+class TextReader:
     """DuckDB's readers on the files below `root`. `given` is the user's `read_options`."""
 
     def __init__(self, connection: Connection, root: Location, form: str, given: Mapping[str, Any]):
@@ -114,7 +114,7 @@ class JsonFiles:
 
     delimiter = ""
 
-    def __init__(self, reader: Reader, paths: list[str]) -> None:
+    def __init__(self, reader: TextReader, paths: list[str]) -> None:
         self.reader, self.options = reader, dict(reader.given)
         self.types = self.options.pop("types", {})
         notes = list(filter(is_named_as_a_note, paths))

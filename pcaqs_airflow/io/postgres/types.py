@@ -1,4 +1,4 @@
-"""How each PostgreSQL type travels: as its Arrow twin if it has one, and else as exact text."""
+"""How each PostgreSQL type travels: as Arrow's own if there is one, and else as exact text."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pcaqs_airflow.io.declared import EXACT_NUMERIC, declare
 from pcaqs_airflow.io.postgres.connection import Session
 from pcaqs_airflow.io.sql.statements import quote
 
-_TWINS = {
+_ARROW_TYPES = {
     "boolean": pa.bool_(),
     "smallint": pa.int16(),
     "integer": pa.int32(),
@@ -43,13 +43,13 @@ _BEYOND_ARROW = {
 
 
 @dataclass(frozen=True)
-class Column:
+class PostgresColumn:
     """A column of a query.
 
     Attributes:
         declared: Its type, as in CREATE TABLE.
         base: The same, but for a domain the type that it is made of.
-        textual: It travels as text, since it holds a value that its Arrow twin cannot.
+        textual: It travels as text, since it holds a value that its Arrow type cannot.
     """
 
     name: str
@@ -63,21 +63,21 @@ class Column:
         fallback = (
             EXACT_NUMERIC if self._element == "numeric" and not self._is_array else pa.string()
         )
-        return declare(pa.field(self.name, self._twin or fallback), "postgres", self.declared)
+        return declare(pa.field(self.name, self._arrow_type or fallback), "postgres", self.declared)
 
     @property
     def expression(self) -> str:
         """The SQL that fetches it."""
         column = quote(self.name)
-        value = f"{column}::text" if self._twin is None else f"{column}::{self.base}"
-        if self.misfit:  # The driver would fail on such a value, or silently change it.
-            value = f"CASE WHEN {self.misfit} THEN NULL ELSE {value} END"
+        value = f"{column}::text" if self._arrow_type is None else f"{column}::{self.base}"
+        if self.beyond_arrow:  # The driver would fail on such a value, or silently change it.
+            value = f"CASE WHEN {self.beyond_arrow} THEN NULL ELSE {value} END"
         return value
 
     @property
-    def misfit(self) -> str | None:
-        """A condition that is true for a value which the twin cannot hold."""
-        if self._twin is None:
+    def beyond_arrow(self) -> str | None:
+        """A condition that is true for a value which the Arrow type cannot hold."""
+        if self._arrow_type is None:
             return None
         column = f"{quote(self.name)}::{self.base}"
         values = f"ANY({column})" if self._is_array else column
@@ -95,17 +95,17 @@ class Column:
         return re.sub(r"\(.*\)|\[\]", "", self.base)
 
     @property
-    def _twin(self) -> pa.DataType | None:
-        twin = _TWINS.get(self._element)
+    def _arrow_type(self) -> pa.DataType | None:
+        kind = _ARROW_TYPES.get(self._element)
         if digits := re.match(r"numeric\((\d+),(\d+)\)", self.base):
             precision, scale = map(int, digits.groups())
-            twin = pa.decimal128(precision, scale) if scale <= precision <= 38 else None
-        if twin is None or self.textual:
+            kind = pa.decimal128(precision, scale) if scale <= precision <= 38 else None
+        if kind is None or self.textual:
             return None
-        return pa.list_(twin) if self._is_array else twin
+        return pa.list_(kind) if self._is_array else kind
 
 
-def describe(session: Session, select: str, table: str | None) -> list[Column]:
+def describe(session: Session, select: str, table: str | None) -> list[PostgresColumn]:
     """The columns of `select`. Only the catalog has modifiers, such as those of numeric(10, 2)."""
     if table:
         return _describe_table(session, table)
@@ -123,20 +123,20 @@ _DESCRIPTION = """
 """
 
 
-def _describe_view(session: Session, select: str) -> list[Column]:
+def _describe_view(session: Session, select: str) -> list[PostgresColumn]:
     session.run(f"SAVEPOINT pcaqs; CREATE TEMPORARY VIEW pcaqs_rows AS {select}")
     columns = _describe_table(session, "pg_temp.pcaqs_rows")
     session.run("ROLLBACK TO SAVEPOINT pcaqs; RELEASE SAVEPOINT pcaqs")
     return columns
 
 
-def _describe_table(session: Session, table: str) -> list[Column]:
+def _describe_table(session: Session, table: str) -> list[PostgresColumn]:
     attributes = """SELECT attnum, attname, atttypid, atttypmod FROM pg_attribute
         WHERE attrelid = to_regclass($1) AND attnum > 0 AND NOT attisdropped"""
-    return [Column(*row) for row in session.rows(_DESCRIPTION.format(attributes), [table])]
+    return [PostgresColumn(*row) for row in session.rows(_DESCRIPTION.format(attributes), [table])]
 
 
-def _describe_values(session: Session, select: str) -> list[Column]:
+def _describe_values(session: Session, select: str) -> list[PostgresColumn]:
     """For a standby, where nothing can be created."""
     names = session.column_names(select)
     types = ", ".join(f"pg_typeof(source_rows.{quote(name)})::oid" for name in names)
@@ -144,4 +144,4 @@ def _describe_values(session: Session, select: str) -> list[Column]:
         LEFT JOIN ({select} LIMIT 0) source_rows ON true,
         unnest(ARRAY[{types}]) WITH ORDINALITY found (type, place)"""
     described = session.rows(_DESCRIPTION.format(attributes))
-    return [Column(name, *row[1:]) for name, row in zip(names, described, strict=True)]
+    return [PostgresColumn(name, *row[1:]) for name, row in zip(names, described, strict=True)]

@@ -84,10 +84,10 @@ FUNCTIONS = {
 def is_comparable(kind: pa.DataType) -> bool:
     """Whether values of this type can be sent back to the database, and found equal there."""
     tests = (pa.types.is_integer, pa.types.is_boolean, pa.types.is_date, pa.types.is_decimal)
-    return is_text(kind) or kind in (pa.uuid(), pa.float64()) or any(test(kind) for test in tests)
+    return is_string(kind) or kind in (pa.uuid(), pa.float64()) or any(test(kind) for test in tests)
 
 
-def is_text(kind: pa.DataType) -> bool:
+def is_string(kind: pa.DataType) -> bool:
     """Whether this is text, and not bytes or an extension."""
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     return kind in (pa.string(), pa.large_string(), pa.string_view())
@@ -126,7 +126,7 @@ class Queries:
 
     def exact(self, name: str) -> exp.Expr:
         """A column, such that the database finds two values equal only if Arrow does."""
-        if is_text(self.schema.field(name).type):
+        if is_string(self.schema.field(name).type):
             return self._call(self.functions.exact_text, self.rows.value(name))
         return sql.column(name)
 
