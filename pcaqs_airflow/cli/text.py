@@ -107,3 +107,16 @@ def _history_row(run: Mapping[str, Any]) -> tuple[str, ...]:
 def _gain(metrics: Mapping[str, Any] | None, name: str) -> str:
     gain = (metrics or {}).get(name, {}).get("gain")
     return "-" if gain is None else f"{gain:,.1f}x"
+
+
+def describe_rollback(result: dict[str, Any]) -> str:
+    """What the destination now holds or, for single partitions, what happened to each."""
+    destination = result["destination"]
+    if "restored" not in result:
+        return f"{destination} now holds the {result['rows']:,} rows of run {result['run']}."
+    undone = (result["replaced"] or "").partition("/")[2]
+    what = f"the publication of run {undone} is undone" if undone else "a run is published again"
+    changes = {f"Restored from run {run}": keys for run, keys in result["restored"].items()}
+    changes["Removed"] = result["removed"]
+    lines = [f"{change}: {', '.join(keys)}" for change, keys in changes.items() if keys]
+    return "\n".join([f"In {destination}, {what}.", *(lines or ["No partition has changed."])])

@@ -9,7 +9,7 @@ import click
 
 from pcaqs_airflow.cli.options import gather, output_options, setting_options
 from pcaqs_airflow.cli.terminal import session, show
-from pcaqs_airflow.cli.text import describe_history
+from pcaqs_airflow.cli.text import describe_history, describe_rollback
 from pcaqs_airflow.config import OutputConfig, RunConfig
 from pcaqs_airflow.config.uses import IDLE_HOURS, KEEP_RUNS, default_workdir
 from pcaqs_airflow.errors import SettingsError
@@ -87,8 +87,7 @@ def rollback(run_id: str | None, as_json: bool, quiet: bool, **given: Any) -> No
         workdir = locate(options.pop("workdir", None) or default_workdir(), connections)
         run_id = run_id and run_of_tag(workdir, run_id)
         result = roll_back(OutputConfig.parse(options), workdir, run_id, connections)
-    restored = f"the {result['rows']:,} rows of run {result['run']}"
-    show(result, f"{result['destination']} now holds {restored}.", as_json)
+    show(result, describe_rollback(result), as_json)
 
 
 @click.command()

@@ -62,6 +62,7 @@ class StagedSample:
     Attributes:
         restored: This is a rollback. The marker is a new one, and no `as_of` may go back.
         withdraws: A run whose partitions are removed, if this sample does not replace them.
+        only: With `replace="partitions"`, the only partitions that may be written or removed.
     """
 
     store: ArtifactStore
@@ -71,6 +72,7 @@ class StagedSample:
     marker: PublicationMarker
     restored: bool = False
     withdraws: str | None = None
+    only: frozenset[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -80,16 +82,21 @@ class Replacement:
     Attributes:
         written: The new marker of each partition that is written.
         removed: The partitions that are removed and not written.
-        replaced: The markers that the written and removed partitions had.
+        before: The marker that each written or removed partition had, if it had one.
         skipped: The marker that stays in each of the sample's other partitions.
         version_uri: The table as it is after the commit, if it keeps its old versions.
     """
 
     written: Mapping[str, PublicationMarker] = field(default_factory=dict)
     removed: frozenset[str] = frozenset()
-    replaced: frozenset[PublicationMarker] = frozenset()
+    before: Mapping[str, PublicationMarker] = field(default_factory=dict)
     skipped: Mapping[str, PublicationMarker | None] = field(default_factory=dict)
     version_uri: str | None = None
+
+    @property
+    def replaced(self) -> frozenset[PublicationMarker]:
+        """The markers of the rows that go."""
+        return frozenset(self.before.values())
 
     @property
     def cleared(self) -> set[str]:

@@ -138,8 +138,10 @@ class TableState:
         own = sample.marker
         done = {key for key in keys if (m := self.marker(key)) and m.sample_id == own.sample_id}
         if output.replace == "partitions":
+            allowed = {*keys, *self.rows} if sample.only is None else sample.only
+            keys = [key for key in keys if key in allowed]
             written = [k for k in keys if k not in done and should_write(self.existing(k))]
-            removed = {k for k in self.rows if (m := self.marker(k)) and m.run == sample.withdraws}
+            removed = {k for k in allowed if (m := self.marker(k)) and m.run == sample.withdraws}
             before = {key: self.marker(key) for key in written}
         else:
             written, removed = list(keys), self.rows.keys() - keys
@@ -158,7 +160,7 @@ class TableState:
         return Replacement(
             markers,
             frozenset(removed - markers.keys()),
-            frozenset(filter(None, map(self.marker, [*written, *removed]))),
+            {key: held for key in [*written, *removed] if (held := self.marker(key))},
             {key: before.get(key) or self.marker(key) for key in keys if key not in markers},
         )
 

@@ -14,6 +14,7 @@ from pcaqs_airflow.pipeline import guards, incremental
 from pcaqs_airflow.pipeline.job import Job
 from pcaqs_airflow.runs.publications import record_publication
 from pcaqs_airflow.runs.staging import load_staged, pin
+from pcaqs_airflow.runs.undo_log import log_write, logged_writes
 
 # The result repeats these facts of the earlier stages, so that one value describes the whole run.
 _REPEATED = {
@@ -53,6 +54,8 @@ def publish(job: Job) -> dict[str, Any]:
     found = [key for key, held in done.skipped.items() if held and held.sample_id == own.sample_id]
     keys = [*done.written, *found]
     _warn_of_newer(done, own, destination)
+    if keys and job.settings.replace == "partitions":
+        _log_for_rollback(job, own, destination, done, is_retry=bool(found))
     if keys:
         record_publication(job.run, destination)
         log.info("Published %s rows to %s", f"{staged.rows:,}", destination)
@@ -72,11 +75,17 @@ def publish(job: Job) -> dict[str, Any]:
     for stage, names in _REPEATED.items():
         earlier = attempt.earlier[stage].facts
         facts |= {name: earlier[name] for name in names if name in earlier}
-    # A rollback needs these. A retry, or a run that replaces its own rows, does not know them all.
-    knows_all = not found and all(held.run != own.run for held in done.replaced)
-    if job.settings.replace == "partitions" and knows_all:
-        facts["replaced_runs"] = replaced
     return attempt.finish(facts, [])
+
+
+def _log_for_rollback(
+    job: Job, own: PublicationMarker, destination: str, done: Replacement, is_retry: bool
+) -> None:
+    """A retry does not know what its first try replaced, and a run's earlier sample is gone."""
+    logged = (write.sample_id for write in logged_writes(job.run.workdir, job.run.job))
+    if done.written or own.sample_id not in logged:
+        is_known = not is_retry and all(held.run != own.run for held in done.replaced)
+        log_write(job.run.workdir, own, destination, done if is_known else None)
 
 
 def _warn_of_newer(done: Replacement, own: PublicationMarker, destination: str) -> None:

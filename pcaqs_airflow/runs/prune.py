@@ -16,6 +16,7 @@ from pcaqs_airflow.runs.folder import MARKER
 from pcaqs_airflow.runs.history import Run, list_runs
 from pcaqs_airflow.runs.publications import PUBLICATIONS, forget, publications
 from pcaqs_airflow.runs.tags import tags_of
+from pcaqs_airflow.runs.undo_log import forget_writes, logged_writes
 from pcaqs_airflow.storage import PARTIAL, Connections, Location
 
 log = logging.getLogger(__name__)
@@ -62,6 +63,10 @@ def prune(
         spared |= {run.folder.name for run in [r for r in others if r not in busy][:keep]}
         spared |= _needed(published, keep) | _at_destinations(published[:1], others, connections)
         spared |= set(tags_of(workdir, name).values())
+        if keep > 1 and (last := next(logged_writes(workdir, name), None)):
+            spared |= {last.run, *filter(None, last.partitions_by_earlier_run())}
+        if not dry_run:
+            forget_writes(workdir, own.keys() - spared - {run.folder.name for run in busy})
         for run in own.values():
             if run in busy or run.folder.marker() != run.marker:  # It may have begun again.
                 continue
@@ -91,10 +96,7 @@ def _needed(published: list[Run], keep: int) -> set[str]:
         runs for runs in by_destination.values() if len(runs) > 1 or runs[0].facts.get("replaced")
     )
     needed = published[:1] + [runs[0] for runs in standing]
-    facts = [run.facts for run in needed] if keep > 1 else []
-    replaced = {
-        name for own in facts for name in [own.get("replaced"), *own.get("replaced_runs", [])]
-    }
+    replaced = [run.facts.get("replaced") for run in needed] if keep > 1 else []
     return {run.folder.name for run in needed} | {name for name in replaced if name}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -11,10 +11,12 @@ from typing import Any
 from pcaqs_airflow.config import OutputConfig
 from pcaqs_airflow.errors import DestinationError, SettingsError
 from pcaqs_airflow.io.registry import destination_name, open_sink
-from pcaqs_airflow.io.sink import ExistingOutput, ShouldWrite, Sink, StagedSample
+from pcaqs_airflow.io.sink import ExistingOutput, Replacement, ShouldWrite, Sink, StagedSample
 from pcaqs_airflow.runs import publications as record
+from pcaqs_airflow.runs.folder import RunFolder
 from pcaqs_airflow.runs.history import Run, list_runs
 from pcaqs_airflow.runs.staging import load_staged
+from pcaqs_airflow.runs.undo_log import PartitionWrite, log_write, logged_writes
 from pcaqs_airflow.storage import Connections, Location
 
 
@@ -42,8 +44,14 @@ def roll_back(
         sink = sink_for(known)
     present = sink.existing_output()
     by_partition = known and known.manifests["sample"].options.get("replace") == "partitions"
-    if present and by_partition and present.markers:
-        return _roll_back_partitions(runs, run_id, present, destination, sink_for)
+    writes = [write for write in logged_writes(workdir) if write.destination == destination]
+    live = {held.run for held in present.markers} if present else set()
+    if present and live and (by_partition or (writes and writes[0].run in live)):
+        if not run_id:
+            return _undo_last_write(workdir, writes, present, destination, sink_for)
+        jobs = {run.job for run in runs} | {write.job for write in writes}
+        run = _named([run for job in sorted(jobs) for run in list_runs(workdir, job)], run_id)
+        return _write_partitions(run, present, destination, sink_for)
 
     held = present.marker if present else None
     if not (last := (held and held.run) if present else noted):
@@ -59,59 +67,84 @@ def roll_back(
     run = (
         _previous(runs, last, destination) if held and not run_id else _named(runs, run_id or last)
     )
-    times = [] if held or by_partition else [r.as_of for r in runs if r.status == "published"]
-    _restore(sink_for(run), _again(run, *times), _unless_changed(present, destination))
     if by_partition:
-        record.record_publication(run.folder, destination)
-    else:
-        record.record_rollback(run, destination)
+        return _write_partitions(run, present, destination, sink_for)
+    times = [] if held else [r.as_of for r in runs if r.status == "published"]
+    _restore(sink_for(run), _again(run, *times), _unless_changed(present, destination))
+    record.record_rollback(run, destination)
     return {**run.summary(), "destination": destination, "replaced": held and held.run}
 
 
-def _roll_back_partitions(
-    runs: list[Run],
-    run_id: str | None,
+def _write_partitions(
+    run: Run,
+    present: ExistingOutput | None,
+    destination: str,
+    sink_for: Callable[[Run, str], Sink],
+) -> dict[str, Any]:
+    """Publish the run's partitions again, as a write that the next rollback undoes."""
+    sample = _again(run)
+    done = _restore(sink_for(run, "partitions"), sample, _unless_changed(present, destination))
+    log_write(run.folder.workdir, sample.marker, destination, done)
+    record.record_publication(run.folder, destination)
+    changes = {"restored": {run.id: sorted(done.written)}, "removed": []}
+    return {**run.summary(), "destination": destination, "replaced": None, **changes}
+
+
+def _undo_last_write(
+    workdir: Location,
+    writes: list[PartitionWrite],
     present: ExistingOutput,
     destination: str,
     sink_for: Callable[[Run, str], Sink],
 ) -> dict[str, Any]:
-    """Only the partitions of the named run, or of the last publication, are touched."""
-    if run_id:
-        run = _named(runs, run_id)
-        _restore(sink_for(run, "partitions"), _again(run), _unless_changed(present, destination))
-        record.record_publication(run.folder, destination)
-        return {**run.summary(), "destination": destination, "replaced": None}
-
-    live = {held.run for held in present.markers} & {run.folder.name for run in runs}
-    recorded = record.publications(runs[0].folder.workdir, runs[0].job)
-    entries = [entry for entry in recorded if entry.run in live]
-    last = _named(runs, max(entries, key=lambda entry: entry.recorded_at).run) if entries else None
-    names = last.facts.get("replaced_runs") if last else None
-    if last is None or names is None or not (names or len(present.markers) > 1):
+    """Give each partition of the newest of `writes` what it had before. No other is touched."""
+    live = {held.run for held in present.markers}
+    for name in sorted(live - {write.run for write in writes}):
+        if (run := Run.read(RunFolder(workdir, name))) and "published" not in run.facts:
+            raise SettingsError(
+                f"Run {run.id} wrote to {destination} and did not finish, so what it replaced is "
+                "not on record. Name the run to restore with --run."
+            )
+    if not writes or writes[0].before is None:
         raise _nothing_earlier(destination)
-    if pruned := set(names) - {run.folder.name for run in runs}:
-        raise SettingsError(
-            f"The last publication replaced the run {min(pruned)}, which has been pruned. "
-            "Run the job again for those partitions, or name another run with --run."
-        )
-    # Where two of them have rows for a partition, the newer comes first, and its rows stay.
-    newest_first = dict.fromkeys([*(entry.run for entry in recorded), *names])
-    earlier = [_named(runs, name) for name in newest_first if name in names]
+    write = writes[0]
+    partitions = write.partitions_by_earlier_run()
+    created = partitions.pop(None, [])
+    if not partitions and live == {write.run} and len(writes) == 1:
+        raise _nothing_earlier(destination)  # The destination would be left empty.
+    last = _unpruned(workdir, write.run)
+    # Oldest first, so that the record keeps its order among runs with one `as_of`.
+    order = {entry.run: entry.recorded_at for entry in record.publications(workdir, write.job)}
+    earlier = [_unpruned(workdir, name) for name in partitions if name]
+    earlier.sort(key=lambda run: order.get(run.folder.name, run.touched_at))
 
     def is_undone(existing: ExistingOutput | None) -> bool:
-        return bool(existing and existing.marker and existing.marker.run == last.folder.name)
+        return bool(existing and existing.marker and existing.marker.run == write.run)
 
+    def put(run: Run, keys: Collection[str], **changes: Any) -> Replacement:
+        sample = replace(_again(run), only=frozenset(keys), **changes)
+        return _restore(sink_for(run, "partitions"), sample, is_undone)
+
+    restored = {run.id: sorted(put(run, partitions[run.folder.name]).written) for run in earlier}
+    removed = put(last, created, parts=[], rows=0, withdraws=write.run).removed if created else ()
     for run in earlier:
-        _restore(sink_for(run, "partitions"), _again(run), is_undone)
-    for run in reversed(earlier):
         record.record_publication(run.folder, destination)
-    # The partitions that the run was the first to write had no rows before it.
-    nothing = replace(_again(last), parts=[], rows=0, withdraws=last.folder.name)
-    _restore(sink_for(last, "partitions"), nothing, is_undone)
-    record.forget(last.folder)
-    others = (run for run in runs if run.folder.name in live - {last.folder.name})
-    shown = earlier[0] if earlier else next(others, last)
-    return {**shown.summary(), "destination": destination, "replaced": last.folder.name}
+    if write.run not in {*partitions, *(older.run for older in writes[1:])}:
+        record.forget(last.folder)
+    write.file(workdir).remove()
+    others = (Run.read(RunFolder(workdir, older.run)) for older in writes[1:])
+    shown = earlier[-1] if earlier else next(filter(None, others), last)
+    changes = {"restored": restored, "removed": sorted(removed)}
+    return {**shown.summary(), "destination": destination, "replaced": write.run, **changes}
+
+
+def _unpruned(workdir: Location, name: str) -> Run:
+    if not (run := Run.read(RunFolder(workdir, name))):
+        raise SettingsError(
+            f"Undoing the last publication needs the run {name}, which has been pruned. "
+            "Run the job again for those partitions, or name another run with --run."
+        )
+    return _named([run], name)
 
 
 def _again(run: Run, *times: datetime) -> StagedSample:
@@ -122,9 +155,9 @@ def _again(run: Run, *times: datetime) -> StagedSample:
     return replace(staged, marker=marker, restored=True)
 
 
-def _restore(sink: Sink, sample: StagedSample, should_write: ShouldWrite) -> None:
+def _restore(sink: Sink, sample: StagedSample, should_write: ShouldWrite) -> Replacement:
     sink.check(sample.schema)
-    sink.publish(sample, should_write)
+    return sink.publish(sample, should_write)
 
 
 def _unless_changed(present: ExistingOutput | None, destination: str) -> ShouldWrite:

@@ -5,11 +5,14 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
+from click.testing import CliRunner
 from deltalake import DeltaTable
 
+from pcaqs_airflow.cli import main
 from pcaqs_airflow.config import OutputConfig
 from pcaqs_airflow.errors import DestinationError, SettingsError
 from pcaqs_airflow.pipeline import Job, run_job
+from pcaqs_airflow.runs.prune import prune
 from pcaqs_airflow.runs.rollback import roll_back
 from tests.io.support import CONNECTIONS, at, write
 
@@ -81,6 +84,55 @@ def test_a_rollback_restores_the_later_of_two_runs_with_one_as_of(tmp_path, name
     lake.run(name=names[2], **options)
     lake.roll_back()
     assert lake.days() == before
+
+
+@pytest.mark.parametrize(
+    ("scheme", "script"),
+    [
+        ("", "1 2 1 undo undo"),
+        ("", "1 1 2 run1 undo undo undo"),
+        ("", "all 2 run1 run1 undo undo undo"),
+        ("delta://", "1 2 all undo 3 run3 2 run1 undo undo undo undo undo"),
+        ("delta://", "3 all 1 run2 run1 undo 2 undo undo undo undo"),
+    ],
+)
+def test_each_rollback_returns_to_the_table_before_the_last_change(tmp_path, scheme, script):
+    lake, earlier = Lake(tmp_path, f"{scheme}{tmp_path}/out"), []
+    for number, action in enumerate(script.split()):
+        if action == "undo":
+            lake.roll_back()
+            assert lake.days() == earlier.pop(), number
+            continue
+        earlier += [lake.days()] if number else []
+        if action.startswith("run"):
+            lake.roll_back(action)
+        else:
+            day = None if action == "all" else int(action)
+            lake.run(day, **DAILY, as_of=f"2020-02-{number + 1:02}", accept_drift=True)
+    with pytest.raises(SettingsError, match="no earlier"):
+        lake.roll_back()
+
+
+def test_the_command_names_the_partitions_that_it_restores_and_removes(tmp_path):
+    lake = Lake(tmp_path, f"{tmp_path}/out")
+    lake.run(1, **DAILY)
+    lake.run(**DAILY, accept_drift=True)
+    line = ["rollback", lake.destination, "--workdir", f"{tmp_path}/work"]
+    assert CliRunner().invoke(main, line).stdout.splitlines() == [
+        f"In {lake.destination}, the publication of run run2 is undone.",
+        "Restored from run run1: day=1",
+        "Removed: day=2, day=3",
+    ]
+
+
+def test_a_rollback_never_skips_a_publication_that_was_pruned(tmp_path):
+    lake = Lake(tmp_path, f"{tmp_path}/out")
+    for day in (2, 3, 1):
+        lake.run(day, **DAILY)
+    prune(at(tmp_path / "work"), CONNECTIONS, keep=1, idle_hours=0)
+    with pytest.raises(SettingsError, match="no earlier"):
+        lake.roll_back()
+    assert set(lake.days()) == {1, 2, 3}
 
 
 def test_by_default_one_day_never_erases_another(tmp_path):
