@@ -56,6 +56,13 @@ def test_the_explained_share_of_a_number_is_the_squared_rank_correlation():
     assert explained_shares(values, 0, is_class=False) == pytest.approx(expected, abs=0.06)
 
 
+def test_tied_values_explain_nothing_of_a_rare_class_in_a_large_batch():
+    random = np.random.default_rng(0)
+    target = random.random(60_000) < 0.005
+    values = np.array([target, random.integers(3, size=60_000), np.zeros(60_000), 2 * target])
+    assert explained_shares(values, 0, is_class=True) == pytest.approx([1, 0, 0, 1], abs=0.06)
+
+
 def test_match_pairs_keys_as_multisets():
     keys, others = np.random.default_rng(0).integers(50, size=(2, 200)).astype(np.uint64)
     partners = match(keys, others)

@@ -69,7 +69,8 @@ def explained_shares(values: Array, target: int, is_class: bool) -> Array:
     The result is NaN if the target hardly varies.
     """
     rows = np.flatnonzero(~np.isnan(values[target]))
-    rows = stream(0, "source checks: ties").permutation(rows)
+    rng = stream(0, "source checks: ties")
+    rows = rng.permutation(rows)
     kinds, labels, sizes = np.unique(values[target, rows], return_inverse=True, return_counts=True)
     if len(rows) - sizes.max(initial=0) < _LEAST_MINORITY_ROWS:
         return np.full(len(values), np.nan)
@@ -77,7 +78,9 @@ def explained_shares(values: Array, target: int, is_class: bool) -> Array:
         # The commonest class is cut down first, so that a rare one keeps its rows.
         is_commonest = labels == sizes.argmax()
         kept = ~is_commonest | (np.cumsum(is_commonest) <= _EXPLAINED_ROWS * 4)
-        rows, labels = rows[kept], labels[kept]
+        # The cut leaves only rare rows at the end, and ties would keep them together.
+        order = rng.permutation(np.flatnonzero(kept))
+        rows, labels = rows[order], labels[order]
     most = _EXPLAINED_ROWS * (8 if is_class else 1)
     rows, labels = rows[:most], labels[:most]
     by_column = np.argsort(values[:, rows], axis=1, kind="stable")
