@@ -18,11 +18,14 @@ class Pilot:
         entities: With `group_by`, each row's entity, numbered from 0. The pilot is then a
             uniform sample of entities. Those too large for it are present in part, and
             `weights` says how many of its entity's rows each pilot row stands for.
+        overlap: If the pilot and the sample come from the same candidates, the pilot's share of
+            them. It then holds up to this share of the sample's rows.
     """
 
     features: Features
     entities: NDArray[np.int64] | None = None
     weights: NDArray[np.float64] | None = None
+    overlap: float = 0.0
 
 
 @dataclass(frozen=True)

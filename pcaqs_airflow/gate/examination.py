@@ -131,6 +131,7 @@ def compare_views(
     pilot, total = reference.pilot, reference.rows
     largest = design.largest_entities if design else None
     source = View(reference.bins, reference.summary, pilot.features, pilot.weights, pilot.entities)
+    source = replace(source, overlap=pilot.overlap)
     if largest is not None:
         source = replace(source, largest_entity=int(largest.max(initial=1)))
     weights = sample.weights if sample.weights is not None and sample.weights.any() else None

@@ -135,6 +135,21 @@ def test_a_key_keeps_the_rows_through_updates_and_deletes(engine, run):
     assert {row["tip"] for row in sample.to_pylist() if row["id"] % 20 == 1} == {0}
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"incremental": True, "key": "id"}, {"incremental": True, "watermark": "id"}]
+)
+def test_limits_allow_for_a_pilot_that_holds_the_sample(tmp_path, options):
+    # The labels and the two-way cells that look fuller in the pilot are so only by chance.
+    rng, rows = np.random.default_rng(1), 200_000
+    labels = {"a": 100, "b": 100, "c": 1_000}
+    columns = {name: rng.integers(n, size=rows).astype(str) for name, n in labels.items()}
+    with duckdb.connect(tmp_path / "store.db") as connection:
+        connection.from_arrow(pa.table({"id": np.arange(rows), **columns})).create("t")
+    run = Runner(f"duckdb://{tmp_path}/store.db?table=t", tmp_path)
+    result, sample = run(rate=0.015, **options)
+    assert result["rows_fetched"] < rows / 5 and len(sample) == 3_000
+
+
 def test_calibration_beats_random_candidates_and_the_report_is_true(tmp_path):
     rng, rows = np.random.default_rng(1), 250_000
     x = rng.normal(size=(3, rows))

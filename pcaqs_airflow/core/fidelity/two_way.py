@@ -64,6 +64,7 @@ class TwoWayTables:
         halves: The tables of two random halves of the pilot. The first chooses the fuller cells.
         pilot_rows: The size of a plain sample that is no more exact than the pilot.
         fraction: The pilot's share of the source.
+        overlap: The most that the pilot is expected to hold of a sample's rows, as a share.
     """
 
     axes: Places
@@ -73,6 +74,7 @@ class TwoWayTables:
     halves: tuple[Array, ...] = ()
     pilot_rows: float = 0.0
     fraction: float = 0.0
+    overlap: float = 0.0
 
     @classmethod
     def of(cls, source: View) -> TwoWayTables:
@@ -99,6 +101,7 @@ class TwoWayTables:
             halves=(tables._count(source, rows[first]), tables._count(source, rows[~first])),
             pilot_rows=float(weights.sum() / largest),
             fraction=min(len(rows) / source.summary.rows, 0.999),
+            overlap=source.overlap * len(rows) / held,
         )
 
     @property
@@ -114,7 +117,8 @@ class TwoWayTables:
         tables, found = (*self.halves, self._count(sample, rows)), np.zeros((count, 6))
         sample_rows = len(rows) / sample.summary.rows / units.largest_jump
         widths = _sizes(self.lookups)[self.pairs[:, 1]]
-        _compare(tables, self.starts, widths, sample_rows, self.pilot_rows, self.fraction, found)
+        pilot = self.pilot_rows, self.fraction, max(self.fraction, self.overlap)
+        _compare(tables, self.starts, widths, sample_rows, *pilot, found)
         values, limits = np.sqrt(2 * found[:, :2].T)
         scores = Scores(values, limits, np.full(count, np.nan))
         return TwoWayGaps(scores, found[:, 2:4].astype(np.int64), found[:, 4:])
@@ -197,6 +201,7 @@ def _compare(
     sample_rows: float,
     pilot_rows: float,
     fraction: float,
+    overlap: float,
     found: Array,
 ) -> None:
     """Write each pair's surprise, its limit, its cell's two groups, and the two shares."""
@@ -232,8 +237,11 @@ def _compare(
         limit = math.log(4 * len(widths) / FALSE_ALARM_RATE)
         out[1] = limit + math.log(cells)
         # The first half chose the cells, so it overstates their share in all rows but its own.
-        own = fraction * in_first / (in_first + in_second)
-        source = own * fuller_first + (1 - own) * fuller_second
+        # With pushdown the sample may hold more of those rows, so a range of shares is right.
+        half, excess = in_first / (in_first + in_second), fuller_first - fuller_second
+        own = fraction * half
+        source = fuller_second + own * excess
+        source += max(min(fuller_sample - source, (overlap * half - own) * excess), 0.0)
         rows = pilot_rows * in_second / (in_first + in_second) / (1 - own)
         surprise = _surprise(fuller_sample, sample_rows, source, rows)
         if surprise / limit > out[0] / out[1]:

@@ -26,6 +26,7 @@ class View:
     Attributes:
         entities: Each row's entity, if the rows were drawn as whole entities.
         largest_entity: The rows of the table's largest entity, if that is known.
+        overlap: See `Pilot.overlap`.
     """
 
     bins: Bins
@@ -34,6 +35,7 @@ class View:
     weights: Array | None = None
     entities: NDArray[np.int64] | None = None
     largest_entity: int = 1
+    overlap: float = 0.0
 
     @classmethod
     def of(cls, features: Features, bins: Bins, weights: Array | None = None) -> View:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pcaqs_airflow.core.allocation import Counts
 from pcaqs_airflow.core.calibration import Calibration, is_plausible
-from pcaqs_airflow.core.features import Features
+from pcaqs_airflow.core.features import OTHER_CODE, Features
 from pcaqs_airflow.core.randomness import stream
 from pcaqs_airflow.engines import Engine, single_threaded_blas
 from pcaqs_airflow.errors import GateRefusedError
@@ -92,10 +92,15 @@ class Estimator:
     def _is_honest(self, sums: _Sums, largest_entity: int | None) -> bool:
         if largest_entity is None:
             return True
-        exact = [*self.exact.lines, self.classes.counts]
-        return is_plausible(
-            [*sums.lines, sums.classes[0]], exact, largest_entity / self.rates.min()
-        )
+        estimated, exact = [sums.classes[0]], [self.classes.counts]
+        columns = [histogram.column for histogram in self.exact.histograms]
+        for column, found, true in zip([*columns, -1], sums.lines, self.exact.lines, strict=True):
+            # Labels are chosen and ordered by their counts in the fetched rows. So a sum of several
+            # is biased, as is the count of all other labels, and each must be tested alone.
+            is_text = column >= len(self.encoding.numbers)
+            for parts, counts in ((estimated, found), (exact, true)):
+                parts.extend(np.delete(counts, OTHER_CODE)[:, None] if is_text else [counts])
+        return is_plausible(estimated, exact, largest_entity / self.rates.min())
 
     def _odds(self, classes: Counts) -> Array:
         return (1 / self.rates - 1)[classes]

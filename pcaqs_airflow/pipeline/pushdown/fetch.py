@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pcaqs_airflow.config import Settings
-from pcaqs_airflow.core.design import Pilot
 from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.randomness import stream
 from pcaqs_airflow.engines import Engine
@@ -79,7 +78,7 @@ def fetch_candidates(
         fetched.snapshot.serialized_schema,
         plan.rows,
         encoding,
-        seen.for_gate(settings),
+        replace(seen.for_gate(settings), overlap=len(seen.features) / row_count(uniform)),
         bins,
         summary,
         row_count(candidates),
@@ -169,10 +168,11 @@ def add_new_rows(
     seen = read_table(new, old.encoding, engine, observers)[1]
     pilot = Features.concatenate([old.pilot.features, *seen[PILOT]])
     most = min(pilot_size(max(len(old.encoding.numbers), len(table.schema))), len(pilot))
+    pilot = pilot.take(np.sort(rng.choice(len(pilot), most, replace=False)))
     reference = replace(
         old,
         rows=old.rows + count,
-        pilot=Pilot(pilot.take(np.sort(rng.choice(len(pilot), most, replace=False)))),
+        pilot=replace(old.pilot, features=pilot),
         summary=old.summary + seen["summary"],
         replicates=[replicate + seen["summary"] for replicate in old.replicates],
     )
