@@ -61,6 +61,20 @@ def test_a_target_balances_the_noise_that_trees_would_learn(table_rows):
     assert error(LABEL) < error(None) / 1.2
 
 
+@pytest.mark.parametrize("table_rows", [300_000, 1_000_000])
+def test_a_target_keeps_the_count_of_a_rare_class_that_is_easy_to_predict(table_rows):
+    # The guides fit nearly every row, so the few that they miss have by far the largest gradients.
+    errors = []
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        rare = rng.permutation(32_000) < 192
+        numbers = np.float32(rng.normal(size=(2, 32_000)) + 5 * rare)
+        features = Features(numbers, np.uint8([FIRST_CATEGORY_CODE + rare]))
+        errors += [rare[rows].sum() - 12 for rows in draw(features, LABEL, range(3), table_rows)]
+
+    assert np.abs(errors).max() <= 1
+
+
 def awkward_targets():
     rng = np.random.default_rng(2)
     x = rng.normal(size=(3, 1600)).astype(np.float32)

@@ -22,6 +22,11 @@ from pcaqs_airflow.core.features import Features
 
 _LINEAR_PRIORITY = 3.0
 _TREE_PRIORITY = 7.0
+# A search would offset one huge gradient with many small ones of its class, and so spoil the count
+# of that class. So gradients are bounded, and one row too many in a rare class costs even more.
+_LONGEST_GRADIENT = 20.0
+_CLASS_PRIORITY = 5.0
+_MOST_CLASS_WEIGHT = 4 * _LONGEST_GRADIENT**2
 
 _MOST_FLAGS = 128
 _CLIP = 5  # In standard deviations.
@@ -41,14 +46,26 @@ class Residuals(NamedTuple):
     Attributes:
         boosted: (outputs, rows) The residuals of the boosted trees.
         leaves: (tables, rows) The row's bin in each input, and its leaf in each tree of the forest.
+        classes: (rows,) The row's class, counted from 1. It is 0 for a null or a quantity.
     """
 
     boosted: NDArray[np.float32]
     leaves: NDArray[np.uint8]
+    classes: NDArray[np.uint8]
 
     def take(self, rows: NDArray[np.int64]) -> Residuals:
         """Copy the values of `rows`."""
-        return Residuals(self.boosted[:, rows], self.leaves.take(rows, axis=1))
+        return Residuals(self.boosted[:, rows], self.leaves.take(rows, axis=1), self.classes[rows])
+
+    def cells(self) -> Cells:
+        """Each row's residual in its bins and leaves, and then a 1 in the cell of its class.
+
+        The residuals of several classes take turns in the tables.
+        """
+        tables = np.arange(len(self.leaves) + 1, dtype=np.uint32)
+        amounts = self.boosted[tables % len(self.boosted)]
+        amounts[-1] = 1
+        return Cells(tables[:, None] * _CELLS + np.vstack([self.leaves, self.classes]), amounts)
 
 
 @dataclass(frozen=True)
@@ -72,7 +89,9 @@ class LinearGuide:
     def products(self, features: Features) -> Products:
         """The features of the rows in this model's term."""
         inputs, labels = self.whitened(features), self.problem.labels(features)
-        return Products(self.problem.residuals(self.model, inputs, labels) * self.scale, inputs)
+        residuals = self.problem.residuals(self.model, inputs, labels) * self.scale
+        squares = np.vecdot(residuals, residuals) * np.vecdot(inputs, inputs)
+        return Products(residuals * _shrinkage(squares)[:, None], inputs)
 
     def whitened(self, features: Features) -> NDArray[np.float32]:
         """The model's inputs. The last one is constant, and stands for the intercept."""
@@ -89,7 +108,8 @@ class Guides:
     Attributes:
         forest: Shallow random trees. Their leaves stand for those that a user's model might have.
         edges: (binned numbers, bins - 1) Quantiles of the first input numbers.
-        amounts: (tables * 256,) The root of the weight of each bin and leaf.
+        amounts: ((tables + 1) * 256,) The root of the weight of each bin and leaf, and last of
+            each class.
     """
 
     linear: LinearGuide
@@ -105,13 +125,14 @@ class Guides:
         boosted = problem.residuals(self.boosting, inputs, problem.labels(features))
         leaves = [tree.apply(inputs, check_input=False).astype(np.uint8) for tree in self.forest]
         codes = features.codes[problem.categories[:_MOST_BINNED]]
-        return Residuals(boosted.T, np.vstack([bin_numbers(inputs.T, self.edges), codes, *leaves]))
+        tables = np.vstack([bin_numbers(inputs.T, self.edges), codes, *leaves])
+        return Residuals(boosted.T, tables, _classes(problem, features))
 
     def cells(self, residuals: Residuals, first_cell: int) -> Cells:
-        """The features of rows in the trees' term. The classes take turns in the tables."""
-        tables = np.arange(len(residuals.leaves), dtype=np.uint32)
-        ids = tables[:, None] * _CELLS + residuals.leaves
-        amounts = self.amounts.take(ids) * residuals.boosted[tables % len(residuals.boosted)]
+        """The features of rows in the trees' term and in the counts of the classes."""
+        ids, amounts = residuals.cells()
+        amounts *= self.amounts.take(ids)
+        amounts[:-1] *= _shrinkage(np.einsum("ij,ij->j", amounts[:-1], amounts[:-1]))
         return Cells(ids + np.uint32(first_cell), amounts)
 
 
@@ -141,19 +162,34 @@ def fit_guides(pilot: Features, target: Target, rng: np.random.Generator) -> Gui
         problem.fit_boosting(rows, weights),
         forest,
         edges,
-        np.ones(tables * _CELLS, np.float32),
+        np.ones((tables + 1) * _CELLS, np.float32),
     )
 
     # A leaf's error in a model is its sum of residuals, squared and divided by its rows.
     some = pilot.take(rng.permutation(len(pilot))[: 4 * _TREE_ROWS])
-    ids, amounts = guides.cells(guides.residuals(some), 0)
+    ids, amounts = (each[:-1] for each in guides.residuals(some).cells())
     variances = np.bincount(
         ids.ravel(), amounts.ravel().astype(np.float64) ** 2, tables * _CELLS
     ) / len(some)
     shares = np.bincount(ids.ravel(), minlength=tables * _CELLS) / len(some)
     leaf_weights = 1 / (shares + 0.01)
     leaf_weights *= _TREE_PRIORITY / max(float(leaf_weights @ variances), 1e-12)
-    return replace(guides, amounts=np.sqrt(leaf_weights, dtype=np.float32))
+
+    counts = np.bincount(_classes(problem, pilot), minlength=_CELLS).clip(1)
+    class_weights = np.minimum(_CLASS_PRIORITY * len(pilot) / counts, _MOST_CLASS_WEIGHT)
+    class_weights[0] = 0
+    return replace(guides, amounts=np.sqrt(np.r_[leaf_weights, class_weights], dtype=np.float32))
+
+
+def _classes(problem: Problem, features: Features) -> NDArray[np.uint8]:
+    if problem.classes is None:
+        return np.zeros(len(features), np.uint8)
+    return np.nan_to_num(problem.labels(features) + 1).astype(np.uint8)
+
+
+def _shrinkage(squared_lengths: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The factor that bounds each row's gradient."""
+    return np.reciprocal(np.sqrt(squared_lengths / np.float32(_LONGEST_GRADIENT**2)).clip(1))
 
 
 def _fit_linear(problem: Problem, rows: Features, weights: NDArray[np.float64]) -> LinearGuide:
@@ -170,13 +206,14 @@ def _fit_linear(problem: Problem, rows: Features, weights: NDArray[np.float64]) 
     means = (np.nansum(numbers, axis=1) / present).astype(np.float32)[:, None]
     centre, whitening = fit_whitening(_design(rows, problem, means, flags), _RIDGE, spare=1)
     guide = LinearGuide(problem, means, flags, centre, whitening)
+    inputs, labels = guide.whitened(rows), problem.labels(rows)
 
     model = Ridge() if problem.classes is None else LogisticRegression(max_iter=40)
     with warnings.catch_warnings(), one_openmp_thread():
         warnings.simplefilter("ignore", ConvergenceWarning)  # A rough model guides as well.
-        model.fit(guide.whitened(rows), problem.labels(rows), weights / weights.mean())
-    left, right = replace(guide, model=model).products(rows)
-    score = np.average(np.vecdot(left, left) * np.vecdot(right, right), weights=weights)
+        model.fit(inputs, labels, weights / weights.mean())
+    errors = problem.residuals(model, inputs, labels)
+    score = np.average(np.vecdot(errors, errors) * np.vecdot(inputs, inputs), weights=weights)
     return replace(guide, model=model, scale=float(_LINEAR_PRIORITY / max(score, 1e-6)) ** 0.5)
 
 
