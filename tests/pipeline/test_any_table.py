@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given, reject, settings
 from hypothesis import strategies as st
 
 import pcaqs_airflow
@@ -77,7 +77,10 @@ def same(first, second):
 def test_the_sample_is_exactly_some_of_the_sources_rows(table, files, group_rows, rate, method):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr("pcaqs_airflow.io.table._CHUNK_ROWS", 64)
-        source = write_files(table, Path(folder, "source"), files, row_group_size=group_rows)
+        try:
+            source = write_files(table, Path(folder, "source"), files, row_group_size=group_rows)
+        except pa.ArrowNotImplementedError:
+            reject()  # An old Arrow cannot write this source, such as null lists of a fixed size.
         destination = Path(folder, "sample.parquet")
         options = {"rate": rate, "workdir": Path(folder, "work"), **method}
         if "key" in method:

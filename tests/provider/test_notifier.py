@@ -4,6 +4,7 @@ import email.policy
 import html
 import json
 import re
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -33,6 +34,10 @@ def inbox(monkeypatch):
     server.stop()
 
 
+@pytest.mark.skipif(
+    version("apache-airflow").startswith("3.1."),
+    reason="In Airflow 3.1, a real worker gives callbacks the exception, but dag.test() does not.",
+)
 def test_a_refusal_reaches_the_manual_s_notifier(airflow, options, inbox, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/airflow.md").read_text(), re.S)
     (example,) = [block for block in blocks if "SmtpNotifier" in block]
