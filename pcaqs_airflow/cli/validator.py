@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from threading import Thread
+from threading import RLock, Thread
 from typing import TYPE_CHECKING, Any
 
 from pcaqs_airflow.cli.interpreter import release_memory, tune
@@ -59,6 +59,10 @@ def _start() -> None:
 
 
 def _import_gate() -> None:
+    from tqdm import tqdm
+
+    # GX's progress bars would make a system semaphore, which a killed process leaves behind.
+    tqdm.set_lock(RLock())
     for module in ("pipeline.validate", "gate.gx.checkpoint", "gate.report.page"):
         import_module(f"pcaqs_airflow.{module}")
     import_module("pcaqs_airflow.core.scaling").warm_up()
