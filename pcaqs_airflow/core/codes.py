@@ -34,9 +34,13 @@ def calendar_codes(ticks: NDArray[np.int64], ticks_per_day: int, part: str) -> N
         places = ticks // (ticks_per_day // 24)
         places -= places // 24 * 24
     else:
-        days = ticks // ticks_per_day
+        days = ticks // ticks_per_day if ticks_per_day > 1 else ticks
+        # Most tables have far more rows than days, so each day is worked out once.
+        first, last = (int(days.min()), int(days.max())) if len(days) else (0, 0)
+        if last - first < len(days) // 2:
+            return calendar_codes(np.arange(first, last + 1), 1, part).take(days - first)
         places = np.empty(len(days), np.int64)
-        (_months if part == "month" else _weekdays)(days, places)
+        (_months if part == "month" else _weekdays)(days.copy(), places)
     return places.astype(np.uint8) + np.uint8(FIRST_CATEGORY_CODE)
 
 

@@ -28,7 +28,7 @@ _STRAIGHT = 1.7  # Along a line, two steps lead twice as far as one. A random wa
 _FARTHEST = 1e3  # In median distances. Farther out, float32 cannot tell neighbours apart.
 _CLOSE = 0.05  # The distance between two points, divided by their distance from the centre.
 _TILE = 128  # This many rows are handled at a time, so that they stay in the processor's cache.
-_EDGES_AT_ONCE = 9  # This divides RANKS - 1, and is small enough for the compiler to unroll.
+_EDGES_AT_ONCE = 8  # This divides RANKS, and is small enough for the compiler to unroll.
 
 
 class Weights(NamedTuple):
@@ -101,9 +101,9 @@ class Geometry:
         shrink = np.divide(self.radius, np.maximum(np.sqrt(squares), self.radius))
         return Points(full, full if self.axes is None else full @ self.axes, shrink)
 
-    def ranks(self, points: Points) -> NDArray[np.uint8]:
-        """(numbers, rows) The quantile bin of each value."""
-        return bin_numbers(points.full.T, self.edges)
+    def ranks(self, points: Points, width: int = 1) -> NDArray[np.uint8]:
+        """(numbers, rows) The quantile bin of each value, with each `width` bins joined."""
+        return bin_numbers(points.full.T, self.edges[:, width - 1 :: width])
 
 
 def fit_geometry(pilot: NDArray[np.float32], rng: np.random.Generator) -> Geometry:

@@ -59,7 +59,10 @@ def fit_group_means(
     means, shares = sums / counts, counts / len(values)
     variances = np.maximum(squares / counts - means**2, 0)
 
-    floor = _LEAST_VARIANCE * values.var(axis=0, dtype=np.float64) + 1e-30
+    # The groups of each column hold all rows, so they also give the whole table's variance.
+    parts = shares / max(len(columns), 1)
+    spreads = variances + (means - (parts * means).sum(axis=0)) ** 2
+    floor = _LEAST_VARIANCE * (parts * spreads).sum(axis=0) + 1e-30
     # The mean of a dominant group follows from the other groups and the table's own mean.
     worth = worth_balancing(shares * size) * (shares < _DOMINANT) * (variances > floor / 100)
     features = worth.sum()

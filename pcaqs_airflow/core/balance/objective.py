@@ -6,6 +6,7 @@ of a sorted table can hold groups that the pilot never saw.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ from pcaqs_airflow.core.features import Features
 from pcaqs_airflow.core.jit import kernel
 
 _FIT_ROWS = 16_384
-_REGRESSION_ROWS = 8192
+_REGRESSION_ROWS = _LIMIT_ROWS = 8192
 _TAIL = 0.001  # Values are clipped at this quantile, because no search can offset an outlier.
 
 
@@ -112,8 +113,22 @@ class Objective:
 
     def block(self, rows: NDArray[np.int64], detail: Detail) -> Block:
         """Gather the features of `rows`, for the terms that `detail` includes."""
-        points = self.points.take(rows)
+        return next(self.blocks(rows, detail, len(rows), rank_width=1))
+
+    def blocks(
+        self, rows: NDArray[np.int64], detail: Detail, size: int, rank_width: int
+    ) -> Iterator[Block]:
+        """The `block` of each `size` rows. See `Geometry.ranks` for `rank_width`."""
+        # Gathered for all rows at once, each column of codes is loaded into the cache only once.
         codes = _gather(self._codes[: None if detail else self._alone], rows)
+        for start in range(0, len(rows), size):
+            some = slice(start, start + size)
+            yield self._block(rows[some], codes[:, some].copy(), detail, rank_width)
+
+    def _block(
+        self, rows: NDArray[np.int64], codes: NDArray[np.uint8], detail: Detail, rank_width: int
+    ) -> Block:
+        points = self.points.take(rows)
         nothing = np.empty((len(rows), 0), np.float32)
         ranks, groups = np.empty((0, len(rows)), np.uint8), np.empty((0, len(rows)), np.uint32)
         tables, values, products = self._one_way, nothing, Products(nothing, nothing)
@@ -121,7 +136,7 @@ class Objective:
             tables, groups = self.tables, self.group_means.groups(codes)
             values = self._values(points)
         if detail >= Detail.SHAPES:
-            ranks = self.geometry.ranks(points)
+            ranks = self.geometry.ranks(points, rank_width)
         cells = tables.cells(codes)
         if detail >= Detail.MODELS and self.guides and self._residuals:
             products = self.guides.linear.products(self._features.take(rows))
@@ -154,7 +169,8 @@ class Objective:
     def _limits(self) -> NDArray[np.float32]:
         """(2, measures) The values at which each measure is clipped."""
         points = self.points.leading if self._measures_are_axes else self.points.full
-        ordered = np.sort(points.take(self._fit_rows, axis=0).T[self._measures], axis=1)
+        rows = self._fit_rows[:: max(1, len(self._fit_rows) // _LIMIT_ROWS)]
+        ordered = np.sort(points.take(rows, axis=0).T[self._measures], axis=1)
         tail = int(_TAIL * ordered.shape[1])
         return ordered[:, [tail, -1 - tail]].T.copy()
 

@@ -107,7 +107,8 @@ def fit_whitening(
 def _design(
     codes: NDArray[np.uint8], values: NDArray[np.float32], flags: NDArray[np.intp]
 ) -> NDArray[np.float32]:
-    return np.hstack([values, (codes[flags[0]] == flags[1, :, None].astype(np.uint8)).T])
+    # Columns are filled several times faster than rows, and products take either layout.
+    return np.vstack([values.T, codes[flags[0]] == flags[1, :, None].astype(np.uint8)]).T
 
 
 def _lengths(left: NDArray[np.float32], right: NDArray[np.float32]) -> NDArray[np.float32]:

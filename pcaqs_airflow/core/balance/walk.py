@@ -23,6 +23,7 @@ _LAGS = LEADING // 2 + 1
 # The walk has no distance terms, so covariances and ranks must do their work as well.
 _COVARIANCE_BOOST = 3
 _RANK_BOOST = 12
+_RANK_WIDTH = 2  # So many quantile bins count as one.
 _PARTIAL_STEP = 8  # A partial walk visits one of this many pairs.
 _FEWEST_FOR_PARTIAL = 8000
 
@@ -63,9 +64,8 @@ def halve_by_walk(
     decided, order, threshold = signs[walked], pairs.take(walked, axis=0).ravel(), 0.0
     for _ in range(walk.passes):
         leans = 0.0
-        for start in range(0, len(order), _SLAB):
-            block = objective.block(order[start : start + _SLAB], walk.detail)
-            state = (each[start // 2 :] for each in (sizes, jitter, decided))
+        for index, block in enumerate(objective.blocks(order, walk.detail, _SLAB, _RANK_WIDTH)):
+            state = (each[index * _SLAB // 2 :] for each in (sizes, jitter, decided))
             leans += _walk(block, objective.group_means, weights, totals, threshold, *state)
         threshold = threshold or leans / len(walked)
     signs[walked] = decided
@@ -79,7 +79,7 @@ def _empty_totals(block: Block, objective: Objective) -> Totals:
     shapes = (
         block.points.full.shape[1],
         _LAGS * LEADING,
-        (len(block.ranks), RANKS // 2),
+        (len(block.ranks), RANKS // _RANK_WIDTH),
         objective.cell_count,
         objective.group_means.means.shape,
         [side.shape[1] for side in block.products],
@@ -143,7 +143,7 @@ def _walk(
                 for lag in range(_LAGS):
                     lean += squares[LEADING * lag + k] * (x[k] * x[k + lag] - y[k] * y[k + lag])
             for k in range(len(ranks)):
-                lean += rank_totals[k, ranks[k, a] >> 1] - rank_totals[k, ranks[k, b] >> 1]
+                lean += rank_totals[k, ranks[k, a]] - rank_totals[k, ranks[k, b]]
 
         if signs[pair] == 0:
             sign = signs[pair] = np.float32(1 if lean < 0 else -1)
@@ -178,6 +178,6 @@ def _walk(
                 for lag in range(_LAGS):
                     squares[LEADING * lag + k] += x_k * x[k + lag] - y_k * y[k + lag]
             for k in range(len(ranks)):
-                rank_totals[k, ranks[k, a] >> 1] += sign * weights.rank
-                rank_totals[k, ranks[k, b] >> 1] -= sign * weights.rank
+                rank_totals[k, ranks[k, a]] += sign * weights.rank
+                rank_totals[k, ranks[k, b]] -= sign * weights.rank
     return leans
