@@ -23,6 +23,8 @@ def tune() -> None:
             mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
             mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
             mallopt(_M_TOP_PAD, 64 * 2**20)
+            # With one allocator, NumPy can reuse the memory that Arrow has freed.
+            os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
 
 def release_memory() -> None:

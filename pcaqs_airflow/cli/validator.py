@@ -31,8 +31,8 @@ def early_validator(quiet: bool) -> Iterator[StageRunner]:
     def run(job: Job, stage: str) -> dict[str, Any]:
         from pcaqs_airflow.pipeline import run_stage
 
+        release_memory()
         if stage == "validate":
-            release_memory()
             with suppress(BrokenExecutor):  # If the second process died, the stage runs here.
                 return pool.submit(_validate, job.settings, job.run.name, quiet).result()
         return run_stage(job, stage)
