@@ -3,11 +3,12 @@
 import gc
 
 from pcaqs_airflow.cli.commands import main
-from pcaqs_airflow.cli.interpreter import tune
+from pcaqs_airflow.cli.interpreter import keep_freed_memory, tune
 
 
 def start() -> None:
     tune()
+    keep_freed_memory()
     try:
         main(prog_name="pcaqs", obj="own process")
     finally:

@@ -16,6 +16,10 @@ def tune() -> None:
     gc.set_threshold(500_000)
     # BLAS is only ever used on one thread, and its idle ones spin when it loads.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+
+def keep_freed_memory() -> None:
+    """Trade some memory for speed, in the process that reads the source."""
     if sys.platform == "linux":
         # Each chunk's arrays would otherwise go back to the system, to be zeroed for the next.
         with suppress(AttributeError):  # Not glibc
