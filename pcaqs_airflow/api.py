@@ -18,7 +18,7 @@ import numpy as np
 from pcaqs_airflow.config import Settings, SourceConfig, check_names, parsers
 from pcaqs_airflow.engines import Engine, Progress, ThreadEngine
 from pcaqs_airflow.errors import SettingsError
-from pcaqs_airflow.io.frames import rows_of, to_arrow
+from pcaqs_airflow.io.frames import rows_of, to_arrow, without_copies_in_index
 from pcaqs_airflow.io.table import MemoryTable, Table
 from pcaqs_airflow.provider.connections import AirflowConnections
 from pcaqs_airflow.sampling.checks import check_schema
@@ -78,7 +78,8 @@ def sample(
         follow: Another sample, as a table or a location. Rows whose `follow_on` is in it are kept.
 
     Returns:
-        The same type, with the rows in their first order. A pandas index is kept.
+        The same type, with the rows in their first order. A pandas index is kept, unless it
+        repeats an excluded column.
 
     Example:
         >>> import numpy as np, pandas as pd
@@ -95,7 +96,10 @@ def sample(
         check_schema(data.schema, settings)
         with _opened(follow, SourceConfig(), engine) as other:
             followed = read_followed(other, data.schema, settings, engine)
-    return rows_of(table, data.schema.names, *draw_in_memory(data, settings, engine, followed))
+    drawn, added = draw_in_memory(data, settings, engine, followed)
+    return rows_of(
+        without_copies_in_index(table, settings.exclude), data.schema.names, drawn, added
+    )
 
 
 def split(

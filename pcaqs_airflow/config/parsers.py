@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 Parser = Callable[[Any], Any]
 
@@ -116,8 +116,17 @@ def _literal(value: str) -> Any:
     return None
 
 
+class BothLists(NamedTuple):
+    """Two values for `names`. They stay apart, since either may be a template to render first."""
+
+    first: Any
+    second: Any
+
+
 def names(value: Any) -> tuple[str, ...]:
     """A list of names, or text with commas between them."""
+    if isinstance(value, BothLists):
+        value = [name for part in value if part is not None for name in names(part)]
     if isinstance(value, str):
         listed = _literal(value) if value.lstrip().startswith(("[", "(")) else None
         is_list = isinstance(listed, list | tuple)

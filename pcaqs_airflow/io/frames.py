@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -74,6 +74,30 @@ def rows_of(
             f"type of this {frame.dtype} array. Pass a DataFrame or a structured array."
         )
     return np.column_stack([taken, *extras.values()]) if extras else taken
+
+
+def without_copies_in_index(frame: Any, excluded: Collection[str]) -> Any:
+    """`frame` without the levels of a pandas index that have an excluded column's name or values.
+
+    If no level is left, the index is the rows' positions.
+    """
+    if not (excluded and _is_pandas(frame, "DataFrame")):
+        return frame
+    index = frame.index
+    hidden = [_column(frame, place) for place, name in enumerate(_names(frame)) if name in excluded]
+    hidden = [column for column in hidden if column.dtype != "float16"]  # No index has this type.
+
+    def is_copy(level: Any) -> bool:
+        if level.name is not None and str(level.name) in excluded:
+            return True
+        return any(level.equals(sys.modules["pandas"].Index(column)) for column in hidden)
+
+    copies = [n for n in range(index.nlevels) if is_copy(index.get_level_values(n))]
+    if not copies:
+        return frame
+    frame = frame.copy(deep=False)
+    frame.index = index.droplevel(copies) if len(copies) < index.nlevels else range(len(frame))
+    return frame
 
 
 def _without_unused_values(frame: Any) -> Any:

@@ -50,9 +50,12 @@ def gather_options(
     options = {name: default_args[name] for name in shared}
     if "sql_params" in default_args:
         options["params"] = default_args["sql_params"]
-    if (config := arguments["config"]) not in (None, UNSET):
-        options |= load_settings(beside_dag(config, dag))
-    options |= {name: arguments[name] for name in OPTIONS if arguments[name] is not UNSET}
+    config = arguments["config"]
+    filed = {} if config in (None, UNSET) else load_settings(beside_dag(config, dag))
+    options |= filed | {name: arguments[name] for name in OPTIONS if arguments[name] is not UNSET}
+    # Excluding one more column must not let the others through.
+    if filed.get("exclude") and arguments["exclude"] is not UNSET:
+        options["exclude"] = parsers.BothLists(filed["exclude"], arguments["exclude"])
     return {name: options[name] for name in OPTIONS if name in options}
 
 

@@ -9,7 +9,7 @@ import pytest
 from airflow.sdk import DAG, TaskGroup
 
 from pcaqs_airflow import DownsampleTaskGroup, operators
-from pcaqs_airflow.config import OPTIONS
+from pcaqs_airflow.config import OPTIONS, Settings
 from pcaqs_airflow.provider import prune_operator, task_group
 from pcaqs_airflow.provider.progress import ProgressLog
 
@@ -72,6 +72,30 @@ def test_keywords_win_over_the_file_and_the_file_over_default_args(kind, tmp_pat
 
     names = ("rate", "rows", "seed", "bins", "workers")
     assert [given[name] for name in names] == [None, 9, "2", "3", 1]
+
+
+@each_kind
+@pytest.mark.parametrize(
+    ("filed", "keyword", "expected"),
+    [
+        ("[a, b]", ["c"], "abc"),
+        ("a", None, "a"),
+        ("'{{ names }}'", "c,d", "abcd"),
+        ("[c]", "{{ names }}", "abc"),
+    ],
+)
+def test_exclude_adds_to_that_of_the_file(kind, tmp_path, filed, keyword, expected):
+    (tmp_path / "job.yaml").write_text(f"exclude: {filed}\n")
+    with DAG("d") as dag:
+        kind(
+            **{"task_id": "t"} if kind is not DownsampleTaskGroup else {},
+            **JOB,
+            config=tmp_path / "job.yaml",
+            exclude=keyword,
+        )
+    for task in dag.tasks:
+        rendered = task.render_template(task.options, {"names": ["a", "b"]}).given
+        assert set(Settings.parse({"exclude": rendered["exclude"]}).exclude) == set(expected)
 
 
 def test_a_file_that_only_the_current_folder_has_is_still_found(tmp_path, monkeypatch):

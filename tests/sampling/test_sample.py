@@ -191,3 +191,14 @@ def test_guide_by_and_the_log(caplog):
 def test_bad_input(table, options, error, message):
     with pytest.raises(error, match=message):
         sample(table, **options)
+
+
+def test_a_pandas_index_that_repeats_an_excluded_column_goes_with_it():
+    frame = pd.DataFrame({"x": np.arange(200.0), "email": [f"{n}@x.org" for n in range(200)]})
+    named = frame.set_index("email", drop=False)
+    for table in (named, named.rename_axis(None), named.rename(index=str.upper)):
+        drawn = sample(table, 0.1, exclude="email")
+        assert list(drawn.index) == list(drawn["x"])  # The rows' positions.
+    two_levels = frame.set_index([frame["x"] + 5, "email"], drop=False)
+    drawn = sample(two_levels, 0.1, exclude="email")
+    assert list(drawn.index) == list(drawn["x"] + 5)
