@@ -74,6 +74,8 @@ class Base:
         """The batches whose summaries and sampled rows still hold."""
         if needs_every_row(config) or not table.schema.equals(self.earlier.schema):
             return []
+        if table.snapshot.mapping != self.earlier.mapping:  # A name may now mean another column.
+            return []
         return self.state.intact_batches(table.pieces)
 
     def snapshot(self, source: Source, extract: Location, job: Job) -> SnapshotTable:

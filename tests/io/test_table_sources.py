@@ -8,6 +8,7 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable, write_deltalake
 from pyiceberg.catalog import load_catalog
@@ -23,6 +24,7 @@ from pyiceberg.typedef import Record
 from pyiceberg.types import LongType, StringType
 from pyroaring import BitMap
 
+import pcaqs_airflow
 from pcaqs_airflow.errors import SettingsError, SourceError
 from pcaqs_airflow.storage.codec import to_npz
 from tests.io.snapshots import ids, later_rows, opened, refreshed  # noqa: F401
@@ -294,3 +296,41 @@ def test_a_tables_shortened_statistics_skip_no_matching_row(bench, tmp_path, ice
     }.items():
         for source in (f"delta://{tmp_path}/delta", uri("t")):
             assert bench.read(source, where=where)["n"].to_pylist() == expected, (source, where)
+
+
+@pytest.mark.parametrize("system", ["delta", "iceberg", "folder"])
+def test_a_new_column_keeps_an_incremental_samples_rows(tmp_path, iceberg, system):
+    first = pa.table({"id": range(600), "x": [n * 37 % 101 / 7 for n in range(600)]})
+    wider = pa.table({"id": range(600, 900), "x": first["x"][:300], "y": first["x"][300:]})
+    uri, catalog = iceberg
+    source = f"delta://{tmp_path}/in" if system == "delta" else tmp_path / "in"
+    if system == "iceberg":
+        source, table = uri("t"), catalog.create_table("db.t", first.schema)
+
+    def append_and_run(rows):
+        if system == "iceberg":
+            table.update_schema().union_by_name(rows.schema).commit()
+            table.append(rows)
+        elif system == "delta":
+            write_deltalake(tmp_path / "in", rows, mode="append", schema_mode="merge")
+        else:
+            write(tmp_path / f"in/{len(rows)}.parquet", rows)
+        options = {"rate": 0.1, "incremental": True, "workdir": tmp_path / "work"}
+        return pcaqs_airflow.run(source, tmp_path / "out.parquet", **options)
+
+    append_and_run(first)
+    result = append_and_run(wider)
+    assert [result[f"rows_{name}"] for name in ("kept", "added", "dropped")] == [60, 30, 0]
+
+
+def test_a_column_that_is_dropped_and_added_again_loses_its_sampled_values(tmp_path, iceberg):
+    rows = pa.table({"x": [n * 37 % 101 / 7 for n in range(600)], "y": range(600)})
+    uri, catalog = iceberg
+    table = catalog.create_table("db.t", rows.schema)
+    table.append(rows)
+    options = {"rate": 0.1, "incremental": True, "workdir": tmp_path, "accept_drift": True}
+    pcaqs_airflow.run(uri("t"), tmp_path / "out.parquet", **options)
+    table.update_schema().delete_column("y").commit()
+    table.update_schema().add_column("y", LongType()).commit()
+    result = pcaqs_airflow.run(uri("t"), tmp_path / "out.parquet", **options)
+    assert (result["rows_kept"], pq.read_table(result["sample_uri"])["y"].null_count) == (60, 60)

@@ -50,8 +50,7 @@ def take_snapshot(
     files = _in_matching_partitions(table, row_filter) if row_filter else table.files
     mentioned = row_filter.mentioned if row_filter else ()
     row_filter = None if row_filter is None or row_filter.is_settled else row_filter
-    mapping = digest(table.mapping)
-    options = digest(config.columns, config.exclude, row_filter and row_filter.key(), mapping)
+    options = digest(config.columns, config.exclude, row_filter and row_filter.key(), table.mapping)
     origins = {f.path: digest(f.path, f.size, f.version, f.deletes, options) for f in files}
     known = {piece.origin: piece for piece in previous.files} if previous else {}
     new = [file for file in files if origins[file.path] not in known]
@@ -75,7 +74,7 @@ def take_snapshot(
         )
     for piece in (footer.piece for footer in footers):
         origin = origins[piece.path]
-        known[origin] = replace(piece, id=_identity(piece, mapping), origin=origin)
+        known[origin] = replace(piece, id=_identity(piece), origin=origin)
 
     excluded = {name.casefold() for name in config.exclude}
     hides = any(name.casefold() in excluded for name in table.in_paths)
@@ -134,10 +133,10 @@ def _undeleted(table: TableFiles, footer: Footer) -> Footer:
     return replace(footer, piece=without_rows(footer.piece, table.deleted_rows(footer.piece)))
 
 
-def _identity(piece: Piece, mapping: str) -> str:
-    """It names the rows and not the filter, so a file keeps its id while a time window moves."""
+def _identity(piece: Piece) -> str:
+    """It names only the rows, so a file keeps its id when a time window or the columns change."""
     rows = [(group.index, group.packed_mask) for group in piece.groups]
-    return digest(piece.path, piece.size, piece.version, rows, mapping)
+    return digest(piece.path, piece.size, piece.version, rows)
 
 
 def _storable(piece: Piece, file: DataFile, path: str, names: set[str]) -> Piece:
