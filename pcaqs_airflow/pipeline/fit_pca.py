@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 import pyarrow as pa
 
-from pcaqs_airflow.config import SourceConfig
+from pcaqs_airflow.config import Settings, SourceConfig
+from pcaqs_airflow.engines import Engine
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.gate.metrics import metric_limits
 from pcaqs_airflow.gate.suite_file import suite_entries
@@ -33,7 +34,7 @@ from pcaqs_airflow.sampling.classes import expected_size
 from pcaqs_airflow.sampling.follow import read_followed
 from pcaqs_airflow.sampling.profile import profile_table
 from pcaqs_airflow.sampling.roles import check_roles, log_roles
-from pcaqs_airflow.storage import Location
+from pcaqs_airflow.storage import Connections, Location
 
 if TYPE_CHECKING:
     from pcaqs_airflow.io.sql.source import DatabaseSource
@@ -56,7 +57,9 @@ def fit_pca(job: Job) -> dict[str, Any]:
     check_executors_see_workdir(job)
     extract = attempt.store.folder / EXTRACT
     extract.remove()
-    keys = _followed_keys(job) if settings.follow else None
+    keys = None
+    if settings.follow:
+        keys = read_followed_keys(settings, job.connections, job.engine, extract)
     table, phase = _snapshot(job, source, extract, base, keys)
     if settings.where and not row_count(table):
         raise SourceError(
@@ -118,16 +121,17 @@ def _snapshot(
     return table, None
 
 
-def _followed_keys(job: Job) -> pa.Table:
+def read_followed_keys(
+    settings: Settings, connections: Connections, engine: Engine, folder: Location
+) -> pa.Table:
     """The keys and weights of the followed sample, read once so that all who use them agree."""
-    settings, folder = job.settings, job.run.store("fit_pca").folder / EXTRACT
     names = list((settings.follow_on or {}).values())
     try:
-        source = open_source(SourceConfig(source=settings.follow), job.connections)
-        sample = source.snapshot(folder, job.engine)
+        source = open_source(SourceConfig(source=settings.follow), connections)
+        sample = source.snapshot(folder, engine)
         check_columns("follow_on, for the followed sample,", names, sample.schema.names)
         wanted = [name for name in sample.schema.names if name in (*names, settings.weights_name)]
-        parts = job.engine.map(lambda chunk: chunk.data, sample.shards(wanted), "Following")
+        parts = engine.map(lambda chunk: chunk.data, sample.shards(wanted), "Following")
         return pa.concat_tables([sample.schema.empty_table().select(wanted), *parts])
     finally:
         folder.remove()

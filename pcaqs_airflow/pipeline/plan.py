@@ -16,11 +16,13 @@ from pcaqs_airflow.core.randomness import uniforms
 from pcaqs_airflow.engines import Engine, Progress, ThreadEngine
 from pcaqs_airflow.errors import SourceError
 from pcaqs_airflow.io.encoding import Encoding
+from pcaqs_airflow.io.hashing import hash_rows
 from pcaqs_airflow.io.registry import destination_name, is_database, open_source
 from pcaqs_airflow.io.snapshot import SnapshotTable
 from pcaqs_airflow.io.source import Source
-from pcaqs_airflow.io.table import Chunk, row_count, take_rows
+from pcaqs_airflow.io.table import Chunk, MemoryTable, row_count, take_rows
 from pcaqs_airflow.pipeline.destination import check_destination
+from pcaqs_airflow.pipeline.fit_pca import read_followed_keys
 from pcaqs_airflow.pipeline.guards import check_may_replace, check_source_is_spared
 from pcaqs_airflow.pipeline.incremental import Base, find_base
 from pcaqs_airflow.pipeline.job import Job
@@ -28,6 +30,7 @@ from pcaqs_airflow.redaction import redact
 from pcaqs_airflow.sampling.checks import check_schema, sample_schema
 from pcaqs_airflow.sampling.classes import Classes, expected_size
 from pcaqs_airflow.sampling.estimates import SizeEstimate, estimate_sizes, loss_name
+from pcaqs_airflow.sampling.follow import read_followed
 from pcaqs_airflow.sampling.incremental.changes import pieces_to_read
 from pcaqs_airflow.sampling.pilot import fitting_rows, pilot_draws, pilot_hashes, pilot_size
 from pcaqs_airflow.sampling.profile import count_classes
@@ -101,8 +104,9 @@ def plan_job(
         check_source_is_spared(job, opened)
         check_may_replace(job, job.sink.existing_output())
         base = find_base(job)
+    keys = _followed_keys(settings, connections, engine) if settings.follow else None
     if is_database(settings.require("source")):
-        look = _look_at_database(cast("DatabaseSource", opened), settings, base)
+        look = _look_at_database(cast("DatabaseSource", opened), settings, base, keys)
     else:
         look = _look_at_files(opened, settings, engine, base)
 
@@ -112,9 +116,15 @@ def plan_job(
     fitting = fitting_rows(Chunk(0, 0, pilot), settings, 1)
     encoding = choose_encoding(pilot.schema, fitting, total, settings)
     check_roles(encoding, settings)
-    rows = _expected_rows(look, settings)
+    rows, weighted = _expected_rows(look, settings), settings.weighted
+    if keys is not None:
+        followed = read_followed(MemoryTable(keys), pilot.schema, settings, engine)
+        hashes = hash_rows(pilot, list(settings.follow_on or ()), 0)
+        found = np.count_nonzero(np.isin(hashes, followed.chosen.hashes))
+        rows = round(total * found / len(pilot)) if found and look.is_random else None
+        weighted = followed.weighted
     if job:
-        check_destination(job, sample_schema(pilot.schema, settings, settings.weighted), rows or 0)
+        check_destination(job, sample_schema(pilot.schema, settings, weighted), rows or 0)
     estimates = []
     if look.is_random and not settings.follow:
         estimates = estimate_sizes(pilot, encoding, total, _sizes(rows, total), settings, engine)
@@ -133,10 +143,18 @@ def plan_job(
     )
 
 
-def _look_at_database(source: DatabaseSource, settings: Settings, base: Base | None) -> _Look:
+def _followed_keys(settings: Settings, connections: Connections, engine: Engine) -> pa.Table:
+    with TemporaryDirectory(prefix="pcaqs-") as folder:
+        scratch = Location(LocalFileSystem(), folder) / "followed"
+        return read_followed_keys(settings, connections, engine, scratch)
+
+
+def _look_at_database(
+    source: DatabaseSource, settings: Settings, base: Base | None, followed: pa.Table | None
+) -> _Look:
     from pcaqs_airflow.pipeline.pushdown.preview import preview  # Imports SQLGlot.
 
-    seen = preview(source, settings)
+    seen = preview(source, settings, followed)
     check_schema(seen.pilot.schema, settings)
     classes = Classes.single(seen.source_rows)
     if settings.stratify_by and len(seen.pilot) == seen.source_rows:
@@ -148,7 +166,6 @@ def _look_at_database(source: DatabaseSource, settings: Settings, base: Base | N
         else "The database scans its table three times, and hands over only candidates."
     ]
     notes += ["The figures are those of a first run."] if base else []
-    notes += ["The followed rows are fetched too."] if settings.follow else []
     reads = Reads(*moved, *moved, seen.statements)
     return _Look(classes, seen.pilot, reads, notes, seen.is_random)
 

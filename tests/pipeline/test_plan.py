@@ -13,7 +13,7 @@ import pcaqs_airflow
 from pcaqs_airflow.cli import main
 from pcaqs_airflow.cli.text import describe_plan
 from pcaqs_airflow.config import Settings
-from pcaqs_airflow.errors import DestinationError
+from pcaqs_airflow.errors import DestinationError, SettingsError
 from pcaqs_airflow.pipeline.plan import plan_job
 from tests.io.support import CONNECTIONS
 
@@ -120,3 +120,17 @@ def test_it_shows_a_databases_sql_and_the_rows_that_would_leave(tmp_path, monkey
     assert ":shop" in describe_plan(plan) and "private" not in describe_plan(plan)
     run = pcaqs_airflow.run("duckdb://in.db?table=t", "out.parquet", **options)
     assert plan.reads.rows_copied == pytest.approx(run["rows_fetched"], rel=0.5)
+
+
+def test_it_counts_the_rows_of_the_followed_sample(tmp_path):
+    frame = sales(20_000)
+    with duckdb.connect("in.db") as connection:
+        connection.register("frame", frame).execute("CREATE TABLE t AS FROM frame")
+    frame.sample(1500, random_state=0)[["id"]].to_parquet("ids.parquet", index=False)
+    options = {"follow": "ids.parquet", "follow_on": "id", "pushdown": True}
+    plan = plan_of("duckdb://in.db?table=t", **options)
+    run = pcaqs_airflow.run("duckdb://in.db?table=t", "out.parquet", **options)
+    assert plan.reads.rows_copied == pytest.approx(run["rows_fetched"], rel=0.1)
+    assert plan.rows == run["rows"] == 1500
+    with pytest.raises(SettingsError, match="for the followed sample"):
+        plan_of("out.parquet", follow="ids.parquet", follow_on="shop")
