@@ -19,6 +19,7 @@ from pcaqs_airflow.provider.lineage import Lineage, trace
 from pcaqs_airflow.provider.overrides import add_to_trigger_form, how_to_override, read_overrides
 from pcaqs_airflow.provider.progress import ProgressLog
 from pcaqs_airflow.provider.report_link import PAGE, KeptReport
+from pcaqs_airflow.provider.run_time import default_as_of
 from pcaqs_airflow.provider.task_options import beside_dag, workdir_or_default
 
 if TYPE_CHECKING:
@@ -127,7 +128,7 @@ class JobOperator(OptionsOperator):
         options |= read_overrides(self.dag, dag_run.conf or {}, self.job_id, options)
         if "as_of" in options or not self.previous_stage:
             given = OutputConfig.parse({"as_of": options.get("as_of")}).as_of
-            options["as_of"] = given or dag_run.logical_date or dag_run.run_after
+            options["as_of"] = given or default_as_of(dag_run, self.dag.timetable)
         suite = options.get("suite")
         if isinstance(suite, str | PurePath) and "://" not in str(suite):
             beside = beside_dag(suite, self.dag)

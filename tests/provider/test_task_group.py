@@ -11,6 +11,7 @@ import pytest
 
 import pcaqs_airflow
 from pcaqs_airflow.config import STAGES
+from tests.provider.dag_runner import HEADER
 from tests.samples import mixed_table, write_files
 from tests.servers import free_port
 
@@ -158,6 +159,20 @@ def test_a_late_backfill_is_skipped_with_no_event_and_pruning_goes_on(airflow, o
     assert (late.states["publish"], late.events) == ("skipped", [])
     assert Path(options["destination"]).read_bytes() == published
     assert late.xcoms["prune_group"] == {"deleted": 1, "extracts_removed": 0, "kept": 1}
+
+
+@pytest.mark.parametrize("dated", [False, True])
+def test_a_manual_run_does_not_turn_the_next_interval_away(airflow, options, dated):
+    code = f"""{HEADER}
+from airflow.timetables.interval import CronDataIntervalTimetable
+with DAG("intervals{dated}", schedule=CronDataIntervalTimetable("@daily", "UTC")):
+    DownsampleOperator(task_id="job", **{options!r})
+"""
+    noon, due = TUESDAY.replace(hour=12), TUESDAY.replace(day=3)
+    for logical_date, run_after in [(noon if dated else None, noon), (TUESDAY, due)]:
+        run = airflow.run_code(code, f"intervals{dated}", logical_date, run_after=run_after)
+        assert run.states == {"job": "success"}
+    assert run.events[0]["as_of"] == TUESDAY.isoformat()
 
 
 def test_pruning_a_group_spares_other_jobs_in_the_workdir(airflow, options, tmp_path):
