@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,7 @@ from pcaqs_airflow.errors import ArtifactError
 from pcaqs_airflow.gate.reference import Reference
 from pcaqs_airflow.gate.report.model import Report
 from pcaqs_airflow.gate.source_checks.drift import first_history, measure_drift
-from pcaqs_airflow.gate.source_checks.history import History, load_history
+from pcaqs_airflow.gate.source_checks.history import Baseline, History, load_history
 from pcaqs_airflow.gate.source_checks.model import Drift
 from pcaqs_airflow.gate.source_checks.options import CheckOptions
 from pcaqs_airflow.gate.source_checks.source_table import SourceTable
@@ -47,10 +48,16 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Past:
-    """The published run that this one is compared with. `history` is None if its file is gone."""
+    """The published run that this one is compared with.
+
+    Attributes:
+        history: None if its file is gone.
+        later_columns: For a backfill of partitions, the columns that may have come after its date.
+    """
 
     run: str
     history: History | None
+    later_columns: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -180,7 +187,9 @@ def check_source(
             log.warning(summary)
             drift = Drift("unavailable", summary, run)
     else:
-        drift, history = measure_drift(past.history, table, seen, options)
+        lacking = set(past.later_columns) - _in_both(past.history.baseline, table.baseline)
+        before = past.history.within(past.history.baseline.types.keys() - lacking)
+        drift, history = measure_drift(before, table, seen, options)
         uri = str(_history_file(job, past.run))
         return SourceCheck(replace(drift, baseline_run=past.run), history, uri)
     return SourceCheck(drift, first_history(table, seen, options))
@@ -196,7 +205,25 @@ def _find_past(job: Job, as_of: datetime, rows: int, encoding: Encoding) -> Past
         return Past(run.folder.name, None)
     # A column that the job no longer reads has not vanished, and nothing of it may be kept.
     wanted = set(job.settings.columns or history.baseline.types) - set(job.settings.exclude)
-    return Past(run.folder.name, history.within(wanted))
+    later = []
+    if job.settings.replace == "partitions" and run.as_of > as_of:
+        later = sorted(wanted - _columns_known_by(job, as_of, history.baseline, encoding))
+    return Past(run.folder.name, history.within(wanted), later)
+
+
+def _columns_known_by(job: Job, as_of: datetime, later: Baseline, encoding: Encoding) -> set[str]:
+    """The columns of `later` that the last publication before `as_of` had too."""
+    if run := next((run for run in job.published_runs() if run.as_of <= as_of), None):
+        with suppress(ArtifactError):
+            earlier = load_history(_history_file(job, run.folder.name), encoding)
+            return _in_both(later, earlier.baseline)
+    return set()
+
+
+def _in_both(later: Baseline, earlier: Baseline) -> set[str]:
+    """The columns of `later` in which `earlier` has values of the same kind."""
+    filled = {(c.name, c.is_ordered) for c in earlier.columns if earlier.nulls[c.key] < 1}
+    return {column.name for column in later.columns if (column.name, column.is_ordered) in filled}
 
 
 def _run_to_compare_with(job: Job, as_of: datetime, rows: int) -> Run | None:
