@@ -134,7 +134,7 @@ def watch_source(
     _check_named_columns(job, schema, past)
     before = past.history.fingerprints if past and past.history else None
     values = pilot_values(pilot, encoding, schema, columns, _PILOT_ROWS)
-    return SourceObserver(plan_watch(columns, values, before, read, unread), past)
+    return SourceObserver(plan_watch(columns, values, before, read, unread, job.settings.key), past)
 
 
 def store_source_record(

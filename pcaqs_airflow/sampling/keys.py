@@ -145,6 +145,7 @@ def _raise_if_repeated(found: Iterable[_Suspects], key: Sequence[str]) -> None:
                     first,
                     " and ",
                     row,
-                    " have the same value. A key must identify one row: add a column to key, or "
-                    "use group_by for entities.",
+                    " have the same value. A key must identify one row. If the rows were loaded "
+                    "twice, remove the second load. Otherwise add a column to key, or use group_by "
+                    "for entities.",
                 )

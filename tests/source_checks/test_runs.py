@@ -14,8 +14,9 @@ import pytest
 
 import pcaqs_airflow
 from pcaqs_airflow.config import STAGES
-from pcaqs_airflow.errors import GateRefusedError, SettingsError
+from pcaqs_airflow.errors import GateRefusedError, SettingsError, SourceError
 from pcaqs_airflow.gate.report.model import Report
+from pcaqs_airflow.gate.source_checks.wording import Wording, percent
 from pcaqs_airflow.pipeline import Job, run_stage
 from tests.io.support import CONNECTIONS
 from tests.source_checks.payments import week
@@ -200,3 +201,73 @@ def test_drift_is_checked_when_only_the_last_stage_knows_the_destination(source)
     source.write(8, times(week(8, 1000), 100))
     with pytest.raises(GateRefusedError, match="has the unit changed"):
         run("second")
+
+
+@pytest.mark.parametrize("absent", ["dropped", "null"])
+def test_a_backfill_may_lack_a_column_that_came_later(source, absent):
+    def run(number, frame):
+        source.write(number, frame)
+        return source.run(
+            source=str(source.folder / f"weeks/week-{number}.parquet"),
+            destination=str(source.folder / "sample"),
+            as_of=f"2024-01-0{number + 1}",
+            rate=0.2,
+            partition_by="week",
+            replace="partitions",
+        )
+
+    def old(number, rows):
+        frame = week(number, rows)
+        return frame.drop(columns="twin") if absent == "dropped" else frame.assign(twin=np.nan)
+
+    run(5, week(5, 1000))
+    assert run(1, old(1, 700))["published"]
+    assert run(2, old(2, 1000))["published"]  # In size, it is nearest to the later run.
+    run(3, old(3, 700))
+    with pytest.raises(GateRefusedError, match="'amount' has vanished"):
+        run(4, old(4, 1000).drop(columns="amount"))
+
+
+@pytest.mark.parametrize("fingerprints", [200_000, 2_000])
+def test_corrected_rows_are_known_by_their_key(source, monkeypatch, fingerprints):
+    monkeypatch.setattr("pcaqs_airflow.gate.source_checks.watch.MOST_FINGERPRINTS", fingerprints)
+    options = {"incremental": True, "key": "id"}
+    source.run(**options)
+    for number in (2, 5):
+        old = week(number, 1000)
+        source.write(number, old.assign(amount=old.amount.mask(old.channel == "phone", 0.0)))
+    drift = report_of(source.run(**options)).drift
+    assert (drift.new_rows, drift.gone_rows) == (0, 0)
+
+    source.write(2, week(2, 1000))
+    source.write(8, times(new := week(8, 1000), 100))
+    with pytest.raises(GateRefusedError, match=f"{len(new):,} new rows, the median 'amount'"):
+        source.run(**options)
+    source.write(8, week(7, 1000))
+    with pytest.raises(SourceError, match="loaded twice"):
+        source.run(**options)
+
+
+def test_with_a_key_copies_under_new_ids_are_still_refused(source):
+    for number in range(8, 12):
+        source.run(key="id")
+        source.write(number, week(number, 1000))
+    source.run(key="id")
+    source.write(12, week(11, 1000).assign(id=lambda frame: frame.id + 1_000_000))
+    with pytest.raises(GateRefusedError, match="apart from a few columns such as an id"):
+        source.run(key="id")
+
+
+def test_a_change_is_never_told_with_two_equal_figures(source):
+    def write(number):
+        values = np.random.default_rng(number).normal(size=1000)
+        source.write(number, pd.DataFrame({"x": 3 + 1e-4 * (values + number // 8)}))
+
+    for number in range(8):
+        write(number)
+    source.run()
+    write(8)
+    (change,) = source.run()["changes"]
+    assert "of the values of 'x' would have to change" in change
+    told = Wording("these rows", "those").finding("m", "m", np.array([0.3, 0.301]), percent, False)
+    assert told.sentence.count("30%") < 2

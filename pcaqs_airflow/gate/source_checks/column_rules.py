@@ -22,6 +22,8 @@ from pcaqs_airflow.gate.source_checks.wording import (
     Format,
     Names,
     Wording,
+    above,
+    looks_unchanged,
     number,
     percent,
     trend_of,
@@ -56,8 +58,8 @@ class ColumnRules:
         distance = max(self.series.jump.size, null_jump.size)
         if distance > limit:
             sentence = (
-                f"In {self.wording.rows}, {self._name} has drifted by {distance:.2g} from "
-                f"{self.wording.past}, over its max_drift of {limit:g}."
+                f"In {self.wording.rows}, {self._name} has drifted by {above(distance, limit, 2)} "
+                f"from {self.wording.past}, over its max_drift of {limit:g}."
             )
             return Finding(sentence, True, self._keys, self._distance_trend("broken"))
         return next((Finding(f.sentence, False, f.keys, f.trend) for f in findings), None)
@@ -204,6 +206,7 @@ class ColumnRules:
             len(earlier)
             and not self._is_private
             and not earlier.min() <= medians[-1] <= earlier.max()
+            and not looks_unchanged(medians, self._show)
         ):
             subject = f"the median {self._name}"
             return self._finding("median", subject, medians, self._show, is_break)

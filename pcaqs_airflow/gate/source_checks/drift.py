@@ -16,11 +16,10 @@ from pcaqs_airflow.gate.source_checks.relation_rules import RelationRules
 from pcaqs_airflow.gate.source_checks.row_rules import RowRules, time_step
 from pcaqs_airflow.gate.source_checks.series import SETTLED_BATCHES, ColumnSeries
 from pcaqs_airflow.gate.source_checks.source_table import SourceTable
-from pcaqs_airflow.gate.source_checks.turnover import Observation, Turnover
+from pcaqs_airflow.gate.source_checks.turnover import Observation, Turnover, is_mostly_replaced
 from pcaqs_airflow.gate.source_checks.values import WatchedColumn
-from pcaqs_airflow.gate.source_checks.wording import Finding, Wording
+from pcaqs_airflow.gate.source_checks.wording import Finding, Wording, above
 
-_MOSTLY_REPLACED = 0.7
 _LARGE_TURNOVER = 0.3
 
 
@@ -44,10 +43,7 @@ def measure_drift(
     before, now = history.baseline, table.baseline
     turnover = _turnover(history, table, seen, options)
     rows_before, rows_now = before.batch.rows, now.batch.rows
-    whole = turnover is None or (
-        turnover.batch.gone > _MOSTLY_REPLACED * rows_before
-        and turnover.batch.rows > _MOSTLY_REPLACED * rows_now
-    )
+    whole = turnover is None or is_mostly_replaced(turnover.batch, rows_before, rows_now)
     batch = turnover.batch if turnover and not whole else now.batch
     if turnover and whole:
         batch = replace(batch, copies=turnover.batch.copies, lookalikes=turnover.batch.lookalikes)
@@ -233,9 +229,8 @@ def _compare_tables(
                 gated = max(gated, float(values) - is_sampled * tables[key].noise)
         columns[key] = ColumnDrift(column.label, distance, *nulls)
         if limit is not None and gated > limit:
-            sentence = (
-                f"Column {column.label!r} has drifted by {gated:.3g}, over max_drift={limit}."
-            )
+            size = above(gated, limit, 3)
+            sentence = f"Column {column.label!r} has drifted by {size}, over max_drift={limit}."
             findings.append(Finding(sentence, True, (key,)))
     return dict(sorted(columns.items(), key=lambda item: -(item[1].distance or 0))), findings
 

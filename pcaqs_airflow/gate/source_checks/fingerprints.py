@@ -70,6 +70,7 @@ class Fingerprints:
         keys: The keys of the columns that `contents` are hashes of.
         rate: The share of rows that is chosen.
         piece_ids, piece_rows: A hash of each piece's id, and its rows.
+        by_key: With `key`, other rows, which are chosen and identified by the key alone.
     """
 
     identifying: list[str]
@@ -78,6 +79,12 @@ class Fingerprints:
     piece_ids: Hashes
     piece_rows: NDArray[np.int64]
     rows: RowHashes
+    by_key: Fingerprints | None = None
+
+    def keyed_by(self, columns: Sequence[WatchedColumn]) -> Fingerprints | None:
+        """`by_key`, if the key was these columns."""
+        is_same = self.by_key and self.by_key.identifying == [column.key for column in columns]
+        return self.by_key if is_same else None
 
     def rows_of(self, pieces: NDArray[np.bool_]) -> RowHashes:
         """The chosen rows of the marked pieces."""

@@ -15,6 +15,7 @@ from pcaqs_airflow.gate.source_checks.history import History
 from pcaqs_airflow.gate.source_checks.watch import Sightings, SourceWatch
 
 _AGREEMENT = 0.9
+_MOSTLY_REPLACED = 0.7
 _LEAST_COUNTED_ROWS = 20
 
 
@@ -55,8 +56,38 @@ def conclude(
     watch: SourceWatch, seen: Sightings, history: History | None, target: str | None
 ) -> Observation:
     """Compare the sightings with the fingerprints of `history`, for which `watch` was planned."""
-    fresh, positions = seen.joined()
     before = history.fingerprints if history else None
+    found = _compare(watch, seen, before, history, target)
+    if not (watch.by_key and seen.by_key):
+        return found
+    earlier = before.keyed_by(watch.by_key.identifying) if before else None
+    keyed = _compare(watch.by_key, seen.by_key, earlier, history, target)
+    found = replace(found, fingerprints=replace(found.fingerprints, by_key=keyed.fingerprints))
+    if not (before and found.turnover and keyed.turnover):
+        return found
+    by_value, batch = found.turnover.batch, keyed.turnover.batch
+    # A table that is replaced whole may number its rows from 1 again.
+    if is_mostly_replaced(by_value, int(before.piece_rows.sum()), int(watch.piece_rows.sum())):
+        return found
+    if batch.rows >= _LEAST_COUNTED_ROWS:
+        batch = replace(batch, copies=by_value.copies, lookalikes=by_value.lookalikes)
+    repeated = found.turnover.repeated_before
+    return replace(found, turnover=replace(keyed.turnover, batch=batch, repeated_before=repeated))
+
+
+def is_mostly_replaced(new: Batch, rows_before: int, rows_now: int) -> bool:
+    """Whether so few rows stayed that the table is judged as a whole."""
+    return new.gone > _MOSTLY_REPLACED * rows_before and new.rows > _MOSTLY_REPLACED * rows_now
+
+
+def _compare(
+    watch: SourceWatch,
+    seen: Sightings,
+    before: Fingerprints | None,
+    history: History | None,
+    target: str | None,
+) -> Observation:
+    fresh, positions = seen.joined()
     now = Fingerprints(
         [column.key for column in watch.identifying],
         [column.key for column in watch.columns],

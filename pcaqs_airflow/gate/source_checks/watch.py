@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -19,6 +19,7 @@ from pcaqs_airflow.gate.source_checks.fingerprints import (
     row_hashes,
 )
 from pcaqs_airflow.gate.source_checks.values import (
+    NESTED,
     Array,
     WatchedColumn,
     column_values,
@@ -77,12 +78,14 @@ class Sightings:
         chosen: Fingerprints of rows, with their positions in the table.
         presumed: A sample of the rows that are new if the table was only added to.
         unknown: A sample of the chosen rows that no lost piece held. It serves otherwise.
+        by_key: What `SourceWatch.by_key` saw.
     """
 
     rate: float
     chosen: list[tuple[RowHashes, Positions]]
     presumed: RowSample
     unknown: RowSample
+    by_key: Sightings | None = None
 
     def __add__(self, other: Sightings) -> Sightings:
         both = Sightings(
@@ -90,14 +93,15 @@ class Sightings:
             [*self.chosen, *other.chosen],
             self.presumed + other.presumed,
             self.unknown + other.unknown,
+            self.by_key + other.by_key if self.by_key and other.by_key else None,
         )
         if sum(len(rows) for rows, _ in both.chosen) <= 4 * MOST_FINGERPRINTS:
             return both
         # One chosen row has very many copies. A lower rate leaves it out, and memory stays flat.
         identities = np.concatenate([rows.identities for rows, _ in both.chosen])
         rate = 0.999 * float(np.partition(identities, MOST_FINGERPRINTS)[MOST_FINGERPRINTS]) / 2**64
-        lower = Sightings(min(rate, both.rate), both.chosen, both.presumed, both.unknown)
-        return Sightings(lower.rate, [lower.joined()], both.presumed, both.unknown)
+        lower = replace(both, rate=min(rate, both.rate))
+        return replace(lower, chosen=[lower.joined()])
 
     def joined(self) -> tuple[RowHashes, Positions]:
         """The chosen rows and their positions, in table order."""
@@ -118,6 +122,8 @@ class SourceWatch:
         presumed_from: Rows of fresh pieces from this position on are presumed to be new.
         lost_keys: The sorted keys of the rows in the pieces that the source no longer has.
         exact: Rows are matched by their whole content, and not only by their identity.
+        by_key: A second watch, which knows a row by its key, whatever its values. This one is
+            still needed, to find the copies of rows under other keys.
     """
 
     columns: list[WatchedColumn]
@@ -131,6 +137,7 @@ class SourceWatch:
     lost_keys: Hashes
     exact: bool
     sample_rows: int
+    by_key: SourceWatch | None = None
 
     def __call__(self, chunk: Chunk) -> Sightings:
         ends = np.cumsum(self.piece_rows)
@@ -166,14 +173,17 @@ class SourceWatch:
             keys = chosen.keys(self.exact)
             nearest = self.lost_keys.take(np.searchsorted(self.lost_keys, keys), mode="clip")
             unknown = rows[nearest != keys]
+        by_key = self.by_key(chunk) if self.by_key else None
         return Sightings(
-            self.rate, [(chosen, chunk.start + rows)], sample(presumed), sample(unknown)
+            self.rate, [(chosen, chunk.start + rows)], sample(presumed), sample(unknown), by_key
         )
 
     def nothing(self) -> Sightings:
         """The result of reading no chunk."""
         empty = RowSample(self.sample_rows, [])
-        return Sightings(self.rate, [], empty, empty)
+        return Sightings(
+            self.rate, [], empty, empty, self.by_key.nothing() if self.by_key else None
+        )
 
 
 def sample_rows(columns: Sequence[WatchedColumn]) -> int:
@@ -187,6 +197,7 @@ def plan_watch(
     before: Fingerprints | None,
     read: Sequence[SourcePiece],
     unread: Sequence[SourcePiece] = (),
+    key: Sequence[str] = (),
 ) -> SourceWatch:
     """Prepare the observer.
 
@@ -195,7 +206,32 @@ def plan_watch(
         before: The last run's fingerprints. All of its identifying columns must be in `columns`.
         read: The pieces whose chunks the observer will see, in order.
         unread: The source's other pieces.
+        key: The columns that identify a row, if the job names them.
     """
+    by_label = {column.key: column for column in columns}
+    identifying = (
+        [by_label[label] for label in before.identifying]
+        if before
+        else identifying_columns(columns, pilot)
+    )
+    watch = _plan(columns, identifying, before, read, unread)
+    keyed = [column for column in columns if column.name in key]
+    if not key or {c.name for c in keyed if c.kind != NESTED and c.element is None} != set(key):
+        return watch
+    earlier = before.keyed_by(keyed) if before else None
+    if unread and not earlier:  # The keys of the unread pieces are not known.
+        return watch
+    return replace(watch, by_key=_plan(columns, keyed, earlier, read, unread, by_content=False))
+
+
+def _plan(
+    columns: list[WatchedColumn],
+    identifying: list[WatchedColumn],
+    before: Fingerprints | None,
+    read: Sequence[SourcePiece],
+    unread: Sequence[SourcePiece],
+    by_content: bool = True,
+) -> SourceWatch:
     pieces = [*read, *unread]
     piece_ids = label_values([piece.id for piece in pieces]).astype(np.uint64)
     piece_rows = np.array([piece.rows for piece in pieces], np.int64)
@@ -203,10 +239,8 @@ def plan_watch(
     rate = min(MOST_FINGERPRINTS / max(piece_rows.sum(), 1), 1.0)
     presumed_from, exact, lost_keys, most = 0, False, np.empty(0, np.uint64), sample_rows(columns)
     if before is None:
-        identifying, most = identifying_columns(columns, pilot), most // 2
+        most //= 2
     else:
-        by_key = {column.key: column for column in columns}
-        identifying = [by_key[key] for key in before.identifying]
         is_fresh &= ~np.isin(piece_ids, before.piece_ids)
         is_lost = ~np.isin(before.piece_ids, piece_ids)
         if is_lost.all():
@@ -214,7 +248,8 @@ def plan_watch(
             # been updated or stamped with a new time.
             presumed_from = int(before.piece_rows.sum())
         else:
-            rate, exact = min(rate, before.rate), before.keys == list(by_key)
+            rate = min(rate, before.rate)
+            exact = by_content and before.keys == [column.key for column in columns]
         lost_keys = np.sort(before.rows_of(is_lost).keys(exact))
     presumed_rows = max(int(piece_rows[is_fresh].sum()) - presumed_from, 0)
     return SourceWatch(

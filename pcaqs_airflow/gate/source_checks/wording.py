@@ -85,6 +85,8 @@ class Wording:
         """Say that `subject` has moved to the last of `values`, and what may have caused it."""
         trend = trend_of(statistic, values, show, "broken" if is_break else "changed")
         sentence = f"In {self.rows}, {subject} is {trend.now}. In {self.past} it was {trend.usual}."
+        if looks_unchanged(values, show):
+            sentence = f"In {self.rows}, {subject} has changed from what it was in {self.past}."
         return Finding(f"{sentence} {cause}".strip(), is_break, keys, trend)
 
 
@@ -95,6 +97,18 @@ def trend_of(statistic: str, values: Array, show: Format, verdict: str = "usual"
     now = show(values[-1]) if np.isfinite(values[-1]) else "unknown"
     points = [float(f"{value:.6g}") if np.isfinite(value) else None for value in values]
     return Trend(statistic, points, " to ".join(dict.fromkeys(ends)), now, verdict)
+
+
+def looks_unchanged(values: Array, show: Format) -> bool:
+    """Whether the last of `values` is written like the least or the greatest of the others."""
+    trend = trend_of("", values, show)
+    return trend.now in trend.usual.split(" to ")
+
+
+def above(value: float, limit: float, digits: int) -> str:
+    """`value` with `digits` digits, or as many more as show that it is over `limit`."""
+    texts = (f"{value:.{more}g}" for more in range(digits, 18))
+    return next(text for text in texts if float(text) > limit)
 
 
 def number(value: float) -> str:
