@@ -107,7 +107,8 @@ def test_delta_follows_renamed_dropped_added_and_widened_columns(bench, tmp_path
     )
     second = refreshed(bench, f"delta://{tmp_path}", first)
     assert later_rows(second).to_pylist() == [{"n": 1, "a": None, "s": {"y": 3, "x": 4}}]
-    assert ids(second) != ids(first)
+    assert ids(second) == ids(first)  # The rows are the same, and the mapping has them read again.
+    assert second.snapshot.mapping != first.snapshot.mapping
 
 
 def test_delta_refresh_opens_only_changed_files(bench, tmp_path, opened, small_chunks):
