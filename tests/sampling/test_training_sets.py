@@ -127,7 +127,7 @@ def test_weights_cut_the_error_of_heavy_tailed_totals():
         return (kept["revenue"] * kept["sample_weight"]).groupby(kept["region"]).sum() - truth
 
     random = (frame["revenue"] ** 2).sum() / 5 * (1 / 0.05 - 1)
-    assert np.mean(np.square([error(seed) for seed in range(6)])) < random / 20
+    assert np.mean(np.square([error(seed) for seed in range(24)])) < random / 20
 
 
 @pytest.mark.parametrize(
