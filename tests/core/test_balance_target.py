@@ -9,6 +9,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 from pcaqs_airflow.core.balance import Target, balanced_rows, fit_balancer, fit_importance
+from pcaqs_airflow.core.balance.gradients import _Coefficients
 from pcaqs_airflow.core.features import FIRST_CATEGORY_CODE, NULL_CODE, Features
 
 ROWS = 8000
@@ -127,3 +128,12 @@ def test_importance_is_no_lower_for_the_rows_of_the_pilot():
     scores = fit_importance(features.take(np.arange(1000)), LABEL, rng)(features)
 
     assert scores[:1000].mean() == pytest.approx(scores[1000:].mean(), rel=0.06)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_linear_guide_predicts_as_scikit_learn_does(classes):
+    rng = np.random.default_rng(0)
+    inputs = rng.standard_normal((300, 4))
+    model = LogisticRegression().fit(inputs, inputs[:, :classes].argmax(axis=1))
+    own = _Coefficients(model.coef_, model.intercept_, model.classes_)
+    assert own.predict_proba(inputs) == pytest.approx(model.predict_proba(inputs))

@@ -68,6 +68,23 @@ class Residuals(NamedTuple):
         return Cells(tables[:, None] * _CELLS + np.vstack([self.leaves, self.classes]), amounts)
 
 
+class _Coefficients(NamedTuple):
+    """A fitted linear model. On one block, scikit-learn's checks cost more than its prediction."""
+
+    slopes: NDArray[np.float32]
+    intercepts: NDArray[np.float32]
+    classes_: NDArray[np.float32] | None
+
+    def predict(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
+        return inputs @ self.slopes.T + self.intercepts
+
+    def predict_proba(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
+        from scipy.special import expit, softmax  # Only a run with a target pays for this import.
+
+        scores = self.predict(inputs)
+        return expit(np.c_[-scores, scores]) if scores.shape[1] == 1 else softmax(scores, axis=1)
+
+
 @dataclass(frozen=True)
 class LinearGuide:
     """A linear or logistic model on the numbers and on flags for the common categories.
@@ -212,6 +229,7 @@ def _fit_linear(problem: Problem, rows: Features, weights: NDArray[np.float64]) 
     with warnings.catch_warnings(), one_openmp_thread():
         warnings.simplefilter("ignore", ConvergenceWarning)  # A rough model guides as well.
         model.fit(inputs, labels, weights / weights.mean())
+    model = _Coefficients(model.coef_, model.intercept_, getattr(model, "classes_", None))
     errors = problem.residuals(model, inputs, labels)
     score = np.average(np.vecdot(errors, errors) * np.vecdot(inputs, inputs), weights=weights)
     return replace(guide, model=model, scale=float(_LINEAR_PRIORITY / max(score, 1e-6)) ** 0.5)

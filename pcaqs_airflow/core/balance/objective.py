@@ -119,11 +119,18 @@ class Objective:
         self, rows: NDArray[np.int64], detail: Detail, size: int, rank_width: int
     ) -> Iterator[Block]:
         """The `block` of each `size` rows. See `Geometry.ranks` for `rank_width`."""
-        # Gathered for all rows at once, each column of codes is loaded into the cache only once.
+        # Gathered for all rows at once, each column is loaded into the cache only once.
         codes = _gather(self._codes[: None if detail else self._alone], rows)
+        guided = None
+        if detail >= Detail.MODELS and self._residuals:
+            guided = self._features.take(rows), self._residuals.take(self._places[rows])
         for start in range(0, len(rows), size):
-            some = slice(start, start + size)
-            yield self._block(rows[some], codes[:, some].copy(), detail, rank_width)
+            some = np.arange(start, min(start + size, len(rows)))
+            own_codes = codes[:, start : start + size].copy()
+            block = self._block(rows[some], own_codes, detail, rank_width)
+            if guided:
+                block = self._with_guides(block, guided[0].take(some), guided[1].take(some))
+            yield block
 
     def _block(
         self, rows: NDArray[np.int64], codes: NDArray[np.uint8], detail: Detail, rank_width: int
@@ -137,15 +144,15 @@ class Objective:
             values = self._values(points)
         if detail >= Detail.SHAPES:
             ranks = self.geometry.ranks(points, rank_width)
-        cells = tables.cells(codes)
-        if detail >= Detail.MODELS and self.guides and self._residuals:
-            products = self.guides.linear.products(self._features.take(rows))
-            residuals = self._residuals.take(self._places[rows])
-            ids, amounts = self.guides.cells(residuals, len(tables.amounts))
-            cells = Cells(np.vstack([cells.ids, ids]), np.vstack([cells.amounts, amounts]))
-        elif detail >= Detail.MODELS and self._regressions:
+        if detail >= Detail.MODELS and not self._residuals and self._regressions:
             products = self._regressions.products(codes, values)
-        return Block(points, ranks, cells, groups, values, products)
+        return Block(points, ranks, tables.cells(codes), groups, values, products)
+
+    def _with_guides(self, block: Block, features: Features, residuals: Residuals) -> Block:
+        assert self.guides
+        extra = self.guides.cells(residuals, len(self.tables.amounts))
+        cells = Cells(*(np.vstack(pair) for pair in zip(block.cells, extra, strict=True)))
+        return block._replace(cells=cells, products=self.guides.linear.products(features))
 
     def run_guides(self, rows: NDArray[np.int64]) -> None:
         """Run the target's tree models on `rows`, before blocks of them are asked for."""

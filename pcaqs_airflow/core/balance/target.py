@@ -21,6 +21,7 @@ _MOST_CATEGORIES = 64
 _FIT_ROWS = 24_000
 _FEWEST_FIT_ROWS = 40
 _ROUNDS = 60
+_BINS = 127
 _FLOOR = 0.6  # Added to each row's importance, as a share of the mean. It bounds the weights.
 
 
@@ -113,15 +114,26 @@ class Problem:
             learning_rate=0.3 if many else 0.15,
             max_depth=5,
             max_leaf_nodes=20,
-            max_bins=127,
+            max_bins=_BINS,
             l2_regularization=5 * weights.mean(),
             early_stopping=False,
             random_state=0,
         )
+        inputs, labels = self.inputs(rows), self.labels(rows)
         with one_openmp_thread():
-            return model.fit(
-                self.inputs(rows), self.labels(rows), None if np.ptp(weights) == 0 else weights
-            )
+            if np.ptp(weights) == 0:
+                return model.fit(inputs, labels)
+            # With weights, scikit-learn takes ten times as long to find bins as to grow the trees.
+            # It need not search in a column that has no more values than bins.
+            return model.fit(np.column_stack([_rounded(x) for x in inputs.T]), labels, weights)
+
+
+def _rounded(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Replace each value with the nearest of at most _BINS quantiles."""
+    if len(np.unique(values)) <= _BINS:
+        return values
+    levels = np.unique(np.quantile(values, (np.arange(_BINS) + 0.5) / _BINS, method="lower"))
+    return levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, values)]
 
 
 def pose_problem(pilot: Features, target: Target) -> Problem:
