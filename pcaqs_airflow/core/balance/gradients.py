@@ -20,7 +20,7 @@ from pcaqs_airflow.core.balance.regression import Products, fit_whitening
 from pcaqs_airflow.core.balance.target import Problem, Target, one_openmp_thread, pose_problem
 from pcaqs_airflow.core.features import Features
 
-_LINEAR_PRIORITY = 3.0
+_LINEAR_PRIORITY = 5.0
 _TREE_PRIORITY = 7.0
 # A search would offset one huge gradient with many small ones of its class, and so spoil the count
 # of that class. So gradients are bounded, and one row too many in a rare class costs even more.

@@ -20,7 +20,8 @@ _MOST_NUMBERS = 128  # A wider table uses the numbers that are most correlated w
 _MOST_CATEGORIES = 64
 _FIT_ROWS = 24_000
 _FEWEST_FIT_ROWS = 40
-_ROUNDS = 60
+# More rounds would learn the pilot's noise, and so hide it from the residuals that are balanced.
+_ROUNDS = 25
 _BINS = 127
 _FLOOR = 0.6  # Added to each row's importance, as a share of the mean. It bounds the weights.
 
@@ -110,7 +111,7 @@ class Problem:
         # With more than two classes, each round grows a tree for every class.
         many = self.classes is not None and len(self.classes) > 2
         model = boosting(
-            max_iter=_ROUNDS // 3 if many else _ROUNDS,
+            max_iter=_ROUNDS // 2 if many else _ROUNDS,
             learning_rate=0.3 if many else 0.15,
             max_depth=5,
             max_leaf_nodes=20,
