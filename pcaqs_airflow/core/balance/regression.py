@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from pcaqs_airflow.core.balance.cells import family_priority
 
-_PRIORITY = 2.0
+_PRIORITY = 1.0
 _EXTRA_COST = 3  # Products have heavy tails, so each is as hard to balance as this many counts.
 MOST_NUMBERS = 24  # With more, the coefficients would outnumber what a search can balance.
 _MOST_INPUTS = 64
 _LEAST_FLAG_SHARE = 0.04
 _COLLINEAR = 1e-6  # A direction with less variance than this holds only rounding error.
-_OUTLIER_QUANTILE = 0.9995  # The most influential rows cause most of the error, so few are cut.
+_OUTLIER_QUANTILE = 0.995
 
 
 class Products(NamedTuple):
