@@ -44,6 +44,7 @@ def session(as_json: bool, quiet: bool) -> Iterator[Progress | None]:
 @contextmanager
 def log_to_standard_error(quiet: bool) -> Iterator[None]:
     logger, handler = logging.getLogger("pcaqs_airflow"), _StandardError()
+    level = logger.level
     logger.setLevel(logging.WARNING if quiet else logging.INFO)
     logger.addHandler(handler)
     logger.propagate = False
@@ -51,6 +52,7 @@ def log_to_standard_error(quiet: bool) -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
         logger.propagate = True
 
 

@@ -86,7 +86,7 @@ def test_a_broken_week_is_refused_and_the_mended_one_passes(source, incremental)
 def test_an_accepted_change_is_named_and_the_next_run_passes(source, caplog):
     source.run()
     source.write(8, week(8, 1000).replace({"channel": {"web": "online"}}))
-    with caplog.at_level("INFO"):
+    with caplog.at_level("INFO", "pcaqs_airflow"):
         result = source.run(accept_drift=True)
     assert "'channel'" in result["accepted"][0]
     assert result["accepted"][0] in caplog.text
