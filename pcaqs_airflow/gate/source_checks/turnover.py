@@ -101,7 +101,10 @@ def _compare(
         if not len(sampled):
             return Observation(now)
         segments = find_segments(watch.piece_rows[watch.is_fresh], sampled, values, watch.columns)
-        now = replace(now, rows=replace(fresh, ages=segments.ages_at(positions)))
+        # The blocks of a shuffled table are no periods, and small ones would vanish by chance.
+        is_dated = segments.in_time_order or segments.are_files
+        ages = segments.ages_at(positions) if is_dated else np.full(len(fresh), -1, np.int32)
+        now = replace(now, rows=replace(fresh, ages=ages))
         batches = first_batches(segments, sampled, values, watch.columns, target)
         return Observation(now, first_batches=batches)
 
