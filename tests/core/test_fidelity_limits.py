@@ -90,7 +90,9 @@ def test_weights_are_allowed_for_and_needed():
 @pytest.mark.parametrize("sizes", ["even", "heavy-tailed"])
 def test_entities_are_allowed_for(sizes):
     rng, count = np.random.default_rng(2), 6000
-    rows_of = np.full(count, 10) if sizes == "even" else np.ceil(3 * rng.pareto(1.3, count))
+    # Quantiles, since one drawn entity could outweigh all others, and then no bias would show.
+    heavy = np.ceil(3 * stats.lomax.ppf((np.arange(count) + 0.5) / (count + 4), 1.3))
+    rows_of = np.full(count, 10) if sizes == "even" else rng.permutation(heavy)
     owners = np.repeat(np.arange(count), rows_of.astype(int))
     traits = rng.normal(size=count)
     numbers = rng.normal(size=(3, len(owners))) * [[0], [1], [1]]
