@@ -79,8 +79,9 @@ def test_the_sample_is_exactly_some_of_the_sources_rows(table, files, group_rows
         patch.setattr("pcaqs_airflow.io.table._CHUNK_ROWS", 64)
         try:
             source = write_files(table, Path(folder, "source"), files, row_group_size=group_rows)
-        except pa.ArrowNotImplementedError:
-            reject()  # An old Arrow cannot write this source, such as null lists of a fixed size.
+            whole = pa.concat_tables(pq.ParquetFile(f).read() for f in sorted(source.iterdir()))
+        except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+            reject()  # An old Arrow cannot store this source, such as null lists of a fixed size.
         destination = Path(folder, "sample.parquet")
         options = {"rate": rate, "workdir": Path(folder, "work"), **method}
         if "key" in method:
@@ -88,7 +89,6 @@ def test_the_sample_is_exactly_some_of_the_sources_rows(table, files, group_rows
 
         pcaqs_airflow.run(source, destination, **options)
 
-        whole = pa.concat_tables(pq.ParquetFile(file).read() for file in sorted(source.iterdir()))
         published = pq.ParquetFile(destination).read()
     rows = published["row"].to_pylist()
     assert rows == sorted(set(rows))
