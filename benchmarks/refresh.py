@@ -83,7 +83,13 @@ def speed(folder: Path, table: Path, rate: float, seeds: int) -> None:
     restore()
     size, marks = sum(file.stat().st_size for file in source.iterdir()), []
     run = partial(pcaqs_airflow.run, source, out / "sample.parquet", workdir=out / "runs")
+    run(rate=rate, incremental=True)  # This one loads the libraries.
+    restore()
+    start = time.monotonic()
     run(rate=rate, incremental=True, progress=lambda *_: marks or marks.append(_bytes_read()))
+    seconds = time.monotonic() - start
+    ratio = seconds / costs["DuckDB reservoir"].seconds
+    print(f"Gated refresh in a running Python: {seconds:.1f} s, ratio {ratio:.2f}")
     print(f"All bytes read, the workdir's included: {(_bytes_read() - marks[0]) / size:.1%}")
     print(f"New files: {(source / 'z-new.parquet').stat().st_size / size:.1%} of the source")
 

@@ -65,11 +65,12 @@ def workers(bench: Bench) -> None:
         _row(stage, f"{one:.2f} s", f"{two:.2f} s", f"{one / two:.2f}x")
 
 
-def refresh(bench: Bench) -> None:
+def options(bench: Bench) -> None:
     plain = partial(bench.cli, "entities", "--exclude", "customer")
     jobs = {
         "plain": plain,
         "`stratify_by`, two classes": partial(plain, "--stratify-by", "y"),
+        "`target`": partial(plain, "--target", "y"),
         "`group_by`, a million entities": partial(bench.cli, "entities", "--group-by", "customer"),
     }
     _compare(jobs, bench.rounds)
@@ -140,7 +141,7 @@ def _row(*cells: object, heading: bool = False) -> None:
 
 
 if __name__ == "__main__":
-    parts = (headline, memory, workers, refresh, small, in_memory, s3, shapes)
+    parts = (headline, memory, workers, options, small, in_memory, s3, shapes)
     names = [part.__name__ for part in parts]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scratch", type=Path)

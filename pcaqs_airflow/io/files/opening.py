@@ -54,7 +54,7 @@ def opened(
 
 def _remedy(location: Location, form: str, error: Exception) -> str:
     if isinstance(error, pa.ArrowNotImplementedError) or re.search(
-        "(?i)not (yet )?implemented|out of range|encrypt", str(error)
+        "(?i)not (yet )?implemented|out of range|encrypt|expected all lists", str(error)
     ):
         return "Upgrade pyarrow, exclude the column, or write it in a form that Arrow can read."
     if location.name.lower().endswith((".db", ".duckdb")):
