@@ -131,7 +131,12 @@ class JsonFiles:
         """The type, or the nested shape, of each key in these files."""
         splitting = {name: value for name, value in self.options.items() if "format" not in name}
         lines = self.reader.query("read_json_objects", paths, splitting)
-        keys = json.loads(lines.aggregate("json_group_structure(json)").fetchall()[0][0] or "0")
+        # The last step holds every line that it is given, so it gets the first of each shape.
+        shapes = lines.project("json, row_number() OVER () AS place").aggregate(
+            "arg_min(json, place) AS line, min(place) AS first", "hash(json_structure(json))"
+        )
+        merged = shapes.aggregate("json_structure(to_json(list(line ORDER BY first))) -> 0")
+        keys = json.loads(merged.fetchall()[0][0] or "0")
         if not isinstance(keys, dict) or len({key.lower() for key in keys}) < len(keys):
             place = self.reader.root.at(paths[0]) if len(paths) == 1 else self.reader.root
             raise SourceError(f"{place} must hold objects, with no key in two letter cases.")
