@@ -219,12 +219,14 @@ def number_places(schema: pa.Schema) -> list[tuple[str, int | None]]:
 
 def number_arrays(data: pa.Table, places: Sequence[tuple[str, int | None]]) -> Iterator[Floats]:
     """The values of each (name, list element), read-only and with NaN for null."""
-    lengths = {name: element + 1 for name, element in places if element is not None}
+    # `places` may name only some of a list's elements, and in any order.
+    lengths = dict(sorted((name, element + 1) for name, element in places if element is not None))
     unpacked = None
     for name, element in places:
         if element is not None and name != unpacked:
             lists = plain(data[name]).combine_chunks()
-            unpacked, elements = name, _list_elements(lists, lengths[name])
+            length = getattr(lists.type, "list_size", lengths[name])
+            unpacked, elements = name, _list_elements(lists, length)
         values = _floats(data[name]) if element is None else elements[element]
         values.flags.writeable = False  # One array type, so each kernel compiles once.
         yield values

@@ -61,3 +61,10 @@ def test_text_outside_the_vocabulary_is_spread_over_the_buckets():
     codes = column.codes(pa.chunked_array([["a long label of text", None, "a", *others]]))
     assert codes[:3].tolist() == [3, 0, 2]
     assert stats.chisquare(np.bincount(codes[3:] - 4, minlength=32)).pvalue > 1e-4
+
+
+@pytest.mark.parametrize("elements", [[1, 0], [0], [2, 0, 1]])
+def test_some_elements_of_a_list_are_read_in_any_order(elements):
+    data = pa.table({"v": pa.array([[0, 1, 2], [10, 11, 12]], pa.list_(pa.float32(), 3))})
+    arrays = number_arrays(data, [("v", element) for element in elements])
+    assert [list(values) for values in arrays] == [[element, 10 + element] for element in elements]
